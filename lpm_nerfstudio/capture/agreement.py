@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from lpm_nerfstudio.capture.limits import MIN_IMAGES
+from lpm_nerfstudio.capture.checks import MIN_IMAGES
 from lpm_nerfstudio.capture.scene import Capture, Photograph
 from lpm_nerfstudio.errors import UserError
 

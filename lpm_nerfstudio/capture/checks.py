@@ -1,14 +1,44 @@
-"""What the cameras and points of any capture must satisfy."""
+"""Size limits, and what the cameras and points of any capture must satisfy."""
+
+from pathlib import Path
 
 import numpy as np
 
-from lpm_nerfstudio.capture.limits import check_count, check_pixels
 from lpm_nerfstudio.capture.scene import Capture, Photograph
 from lpm_nerfstudio.errors import UserError
 
+MAX_PIXELS = 170_000_000
+"""In one image: above medium-format sensors and 16K panoramas, and below where Pillow itself gives up."""
+MAX_IMAGES = 20_000
+MAX_UNPOSED_IMAGES = 5_000
+"""Finding poses keeps the features of them all in memory."""
+MIN_IMAGES = 3
 LEAST_BASELINE = 1e-3
 """As a share of the distance to the scene."""
 _REMEDY = "Remove that image from it, or compute the poses again."
+
+
+def check_pixels(path: Path, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise too_many_pixels(path)
+
+
+def too_many_pixels(path: Path) -> UserError:
+    return UserError(f"{path} is larger than the limit of {MAX_PIXELS // 10**6} megapixels an image. Reduce it.")
+
+
+def check_most_images(source: Path, count: int, limit: int = MAX_IMAGES) -> None:
+    if count > limit:
+        raise UserError(f"{source} has more images than the limit of {limit:,}. Train on a part of them.")
+
+
+def check_count(source: Path, count: int, limit: int = MAX_IMAGES) -> None:
+    check_most_images(source, count, limit)
+    if count < MIN_IMAGES:
+        raise UserError(
+            f"{source} has only {count} usable image{'s' * (count != 1)}. A splat needs at least {MIN_IMAGES}, and "
+            "usually dozens, that overlap and were taken from different places."
+        )
 
 
 def check_capture(capture: Capture) -> None:

@@ -11,8 +11,7 @@ from lpm_nerfstudio.capture.colmap_files import is_model, load_model
 from lpm_nerfstudio.capture.files import Finder, visible, with_slashes
 from lpm_nerfstudio.capture.images import IMAGE_SUFFIXES
 from lpm_nerfstudio.capture.lens import Lens
-from lpm_nerfstudio.capture.notes import note, skipped_note
-from lpm_nerfstudio.capture.scene import Capture, Photograph
+from lpm_nerfstudio.capture.scene import Capture, Photograph, note, skipped_note
 
 # COLMAP's world tends to have y down and nerfstudio's has z up. Its own parser makes the same turn.
 COLMAP_TO_WORLD = np.array([[1.0, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0], [0, 0, 0, 1]])

@@ -15,8 +15,7 @@ from urllib.parse import quote, unquote
 
 import pycolmap
 
-from lpm_nerfstudio.capture.checks import not_finite_pose
-from lpm_nerfstudio.capture.limits import check_most_images
+from lpm_nerfstudio.capture.checks import check_most_images, not_finite_pose
 from lpm_nerfstudio.errors import UserError
 
 _PARTS = ("cameras", "images", "points3D")

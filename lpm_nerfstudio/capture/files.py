@@ -1,5 +1,6 @@
 """Finds the files that a capture means, however their names were spelt and wherever it was made."""
 
+import hashlib
 import os
 import re
 import unicodedata
@@ -111,3 +112,16 @@ class Finder:
             stems = {_plain(path.stem): path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES}
             self._listings[folder] = stems | {_plain(path.name): path for path in paths}
         return self._listings[folder]
+
+
+def file_digest(path: Path) -> str:
+    """Cache keys follow what files hold, so that they survive a move and never outlive an edit."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def key_of(*inputs: object) -> str:
+    return hashlib.sha256(ascii(inputs).encode()).hexdigest()

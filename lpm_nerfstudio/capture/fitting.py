@@ -4,12 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from lpm_nerfstudio.capture.files import REDUCED_IMAGES, Finder
-from lpm_nerfstudio.capture.images import Header, read_header
+from lpm_nerfstudio.capture.images import Header, read_header, same_shape, size_contradiction
 from lpm_nerfstudio.capture.masks import mask_turns
-from lpm_nerfstudio.capture.notes import note
 from lpm_nerfstudio.capture.orientation import posed_as_stored, turned_upright
-from lpm_nerfstudio.capture.scene import Capture, Photograph
-from lpm_nerfstudio.capture.sources import automatic_reduction, same_shape, size_contradiction
+from lpm_nerfstudio.capture.scene import Capture, Photograph, note
+from lpm_nerfstudio.capture.sources import automatic_reduction
 
 
 def fitted(capture: Capture, project: Path, downscale_factor: int | None, finder: Finder) -> Capture:

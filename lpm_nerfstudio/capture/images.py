@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from lpm_nerfstudio.capture.limits import check_pixels, too_many_pixels
+from lpm_nerfstudio.capture.checks import check_pixels, too_many_pixels
 from lpm_nerfstudio.errors import UserError
 
 HEIF_SUFFIXES = {".heic", ".heif", ".hif"}
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", *HEIF_SUFFIXES}
+QUARTER_TURNS = {1: 0, 6: 1, 3: 2, 8: 3}
+"""Clockwise, by EXIF's code. The other codes mirror."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Header:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     if path.suffix.lower() in HEIF_SUFFIXES:
         import pillow_heif
 
@@ -50,7 +52,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def read_header(path: Path) -> Header:
-    with _opened(path) as image:
+    with opened(path) as image:
         # PNG's own getexif decodes the whole file, to look behind the pixels.
         exif = Image.Image.getexif(image)
         details = exif.get_ifd(ExifTags.IFD.Exif)
@@ -68,7 +70,7 @@ def read_header(path: Path) -> Header:
 
 def read_image(path: Path, *, upright: bool = True) -> Image.Image:
     """RGBA if the file has any transparent pixel, otherwise RGB."""
-    with _opened(path) as image:
+    with opened(path) as image:
         image.load()
         if upright:
             ImageOps.exif_transpose(image, in_place=True)
@@ -81,19 +83,19 @@ def read_image(path: Path, *, upright: bool = True) -> Image.Image:
         return image.convert("RGB")
 
 
-def read_mask(path: Path) -> Image.Image:
-    """255 where a pixel counts and 0 where it is ignored: transparent in the file or, if none is, black."""
-    with _opened(path) as image:
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        levels = np.asarray(image if image.mode.startswith(("I", "F")) else image.convert("L"))
-        # An editor's soft brush leaves a little alpha in a mask that is drawn in black and white.
-        if image.has_transparency_data and (alpha := np.asarray(image.convert("RGBA"))[..., 3]).min() < 128:
-            levels = alpha
-    # Half of the brightest level suits masks of 0 and 1 as well as JPEGs, whose black is not quite black.
-    return Image.fromarray((levels > levels.max() / 2).astype(np.uint8) * 255)
-
-
 def reduced(image: Image.Image, factor: int) -> Image.Image:
     """Box-filtered, without the last rows and columns that fill no box, so that coordinates scale exactly."""
     return image.reduce(factor, (0, 0, image.width // factor * factor, image.height // factor * factor))
+
+
+def same_shape(a: tuple[int, int], b: tuple[int, int]) -> bool:
+    """Whether one size is the other resized, with each side rounded either way."""
+    (small_width, small_height), (width, height) = sorted((a, b))
+    return abs(small_width * height - small_height * width) < width + height
+
+
+def size_contradiction(path: Path, found: tuple[int, int], expected: tuple[int, int]) -> UserError:
+    return UserError(
+        f"{path} is {found[0]} × {found[1]} pixels, but its camera is {expected[0]} × {expected[1]}. "
+        "Use the images that the poses were computed from, or compute the poses again."
+    )

@@ -7,15 +7,14 @@ from pathlib import Path
 
 from lpm_nerfstudio.capture import colmap, panoptic, transforms, video_rig
 from lpm_nerfstudio.capture.agreement import combined
-from lpm_nerfstudio.capture.checks import check_capture
+from lpm_nerfstudio.capture.checks import MAX_UNPOSED_IMAGES, MIN_IMAGES, check_capture, check_count
 from lpm_nerfstudio.capture.files import Finder, photographs_in, visible
 from lpm_nerfstudio.capture.fitting import fitted
 from lpm_nerfstudio.capture.images import IMAGE_SUFFIXES
 from lpm_nerfstudio.capture.lens import LensKind
-from lpm_nerfstudio.capture.limits import MAX_UNPOSED_IMAGES, MIN_IMAGES, check_count
 from lpm_nerfstudio.capture.poses.posing import posed
 from lpm_nerfstudio.capture.scene import Capture
-from lpm_nerfstudio.capture.times import with_checked_times
+from lpm_nerfstudio.capture.splits import with_checked_times
 from lpm_nerfstudio.capture.video import VIDEO_SUFFIXES, frames_of
 from lpm_nerfstudio.errors import UserError
 

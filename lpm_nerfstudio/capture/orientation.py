@@ -4,12 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from lpm_nerfstudio.capture.images import Header, read_image
+from lpm_nerfstudio.capture.images import QUARTER_TURNS, Header, read_image, same_shape
 from lpm_nerfstudio.capture.scene import Capture, Photograph
-from lpm_nerfstudio.capture.sources import same_shape
 
-QUARTER_TURNS = {1: 0, 6: 1, 3: 2, 8: 3}
-"""Clockwise, by EXIF's code. The other codes mirror."""
 _CLOCKWISE = np.array([[0.0, -1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
 _FEWEST_POINTS = 10
 _MOST_POINTS = 20_000

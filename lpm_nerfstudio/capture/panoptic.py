@@ -7,11 +7,10 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from lpm_nerfstudio.capture.checks import check_most_images
 from lpm_nerfstudio.capture.files import Finder, with_slashes
 from lpm_nerfstudio.capture.lens import Lens
-from lpm_nerfstudio.capture.limits import check_most_images
-from lpm_nerfstudio.capture.notes import skipped_note
-from lpm_nerfstudio.capture.scene import Capture, Photograph
+from lpm_nerfstudio.capture.scene import Capture, Photograph, skipped_note
 from lpm_nerfstudio.capture.transforms import blaming, pose_matrix
 from lpm_nerfstudio.errors import UserError
 

@@ -1,5 +1,6 @@
 """What every kind of capture is read into. Cameras follow OpenCV, and coordinates stay in double precision."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from lpm_nerfstudio.capture.lens import Lens
 
 OPENCV_TO_OPENGL = np.diag([1.0, -1, -1, 1])
 """Turns the axes of a camera-to-world matrix, on its right, either way."""
+_NAMES_SHOWN = 30
 
 
 @dataclass(frozen=True)
@@ -53,3 +55,13 @@ class Capture:
     """If `source` is a video, the frames that were taken from it."""
     rig_settings: tuple[int, int | None] | None = None
     """If `source` is a folder of videos, what `rig_frames` needs to take the same frames again."""
+
+
+def note(what: str, names: Sequence[str]) -> tuple[str, ...]:
+    """One line that tells the user which images something concerns, or none if there are no names."""
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return (f"{what} ({len(names):,}): {', '.join(names[:_NAMES_SHOWN])}{more}",) if names else ()
+
+
+def skipped_note(names: Sequence[str]) -> tuple[str, ...]:
+    return note("Skipped, because they are listed but not there", names)

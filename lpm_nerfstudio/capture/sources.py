@@ -3,15 +3,14 @@
 import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from lpm_nerfstudio.capture.images import read_image, read_mask, reduced
+from lpm_nerfstudio.capture.images import read_image, reduced, size_contradiction
 from lpm_nerfstudio.capture.lens import Lens
-from lpm_nerfstudio.capture.pinholes import Pinhole, pinholes_of, resample
+from lpm_nerfstudio.capture.masks import fitted_mask
 from lpm_nerfstudio.capture.scene import Photograph
+from lpm_nerfstudio.capture.undistortion import UndistortedCamera, resample, undistorted_cameras
 from lpm_nerfstudio.errors import UserError
 
 SHORTEST_SIDE = 16
@@ -23,19 +22,19 @@ class Source:
 
     lens: Lens
     """Of the picture before it is reduced."""
-    pinhole: Pinhole
+    pinhole: UndistortedCamera
     reduction: int = 1
     upright: bool = True
     mask: str | None = None
     mask_turns: int = 0
 
-    def to_plain(self) -> dict[str, Any]:
+    def to_plain(self) -> dict:
         return asdict(self)
 
     @staticmethod
-    def from_plain(plain: dict[str, Any]) -> "Source":
+    def from_plain(plain: dict) -> "Source":
         lens = Lens(**plain["lens"] | {"params": tuple(plain["lens"]["params"])})
-        pinhole = Pinhole(**plain["pinhole"] | {"turn": tuple(plain["pinhole"]["turn"])})
+        pinhole = UndistortedCamera(**plain["pinhole"] | {"turn": tuple(plain["pinhole"]["turn"])})
         return replace(Source(**plain), lens=lens, pinhole=pinhole)
 
     def read_pixels(self, path: Path) -> np.ndarray:
@@ -57,30 +56,6 @@ class Source:
         return resample(pixels, self.lens.reduced(self.reduction), self.pinhole)
 
 
-def fitted_mask(path: Path, turns: int, size: tuple[int, int]) -> Image.Image:
-    """Turned and resized to lie over its photograph."""
-    mask = read_mask(path).rotate(-90 * turns, expand=True)
-    if not same_shape(mask.size, size):
-        raise UserError(
-            f"The mask {path} is {mask.width} × {mask.height} pixels, but its photograph is {size[0]} × {size[1]}. "
-            "Give it the same shape."
-        )
-    return mask.resize(size, Image.Resampling.NEAREST)
-
-
-def same_shape(a: tuple[int, int], b: tuple[int, int]) -> bool:
-    """Whether one size is the other resized, with each side rounded either way."""
-    (small_width, small_height), (width, height) = sorted((a, b))
-    return abs(small_width * height - small_height * width) < width + height
-
-
-def size_contradiction(path: Path, found: tuple[int, int], expected: tuple[int, int]) -> UserError:
-    return UserError(
-        f"{path} is {found[0]} × {found[1]} pixels, but its camera is {expected[0]} × {expected[1]}. "
-        "Use the images that the poses were computed from, or compute the poses again."
-    )
-
-
 def automatic_reduction(lens: Lens) -> int:
     """Nerfstudio's rule: halve a view until it is at most 1600 pixels long."""
     length = lens.width / 4 if lens.is_panorama else max(lens.size)
@@ -98,5 +73,5 @@ def sources_of(photograph: Photograph, reduction: int | None) -> list[Source]:
         )
     return [
         Source(lens, pinhole, reduction, photograph.upright, mask, photograph.mask_turns)
-        for pinhole in pinholes_of(lens.reduced(reduction))
+        for pinhole in undistorted_cameras(lens.reduced(reduction))
     ]

@@ -9,17 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from lpm_nerfstudio.capture.checks import check_most_images
 from lpm_nerfstudio.capture.files import Finder, with_slashes
 from lpm_nerfstudio.capture.images import read_header
 from lpm_nerfstudio.capture.lens import Lens
-from lpm_nerfstudio.capture.limits import check_most_images
-from lpm_nerfstudio.capture.notes import note, skipped_note
 from lpm_nerfstudio.capture.point_cloud import read_point_cloud
-from lpm_nerfstudio.capture.scene import OPENCV_TO_OPENGL, Capture, Photograph
+from lpm_nerfstudio.capture.scene import OPENCV_TO_OPENGL, Capture, Photograph, note, skipped_note
 from lpm_nerfstudio.errors import UserError
 
 SPLITS = ("train", "val", "test")
@@ -79,7 +77,7 @@ def blaming(path: Path, frame: str | None = None) -> Iterator[None]:
         raise UserError(f"Cannot use {place}: {error}. Correct it, or export the cameras again.") from None
 
 
-def _photograph(path: Path, frame: dict[str, Any], image: Path, finder: Finder) -> Photograph:
+def _photograph(path: Path, frame: dict, image: Path, finder: Finder) -> Photograph:
     """`frame` has the settings of the whole list under its own."""
     with blaming(path, frame["file_path"]):
         mask = finder.listed(path.parent, frame["mask_path"]) if frame.get("mask_path") else None
@@ -111,7 +109,7 @@ def _without_scale(pose: np.ndarray) -> np.ndarray:
     return pose
 
 
-def _lens(frame: dict[str, Any], image: Path) -> Lens:
+def _lens(frame: dict, image: Path) -> Lens:
     width, height = (int(frame["w"]), int(frame["h"])) if "w" in frame else read_header(image).size
     model = frame.get("camera_model", "OPENCV_FISHEYE" if frame.get("is_fisheye") else "OPENCV")
     fx, fy = _focal_length(frame, "x", width), _focal_length(frame, "y", height)
@@ -122,7 +120,7 @@ def _lens(frame: dict[str, Any], image: Path) -> Lens:
     return Lens.from_nerfstudio(_CAMERA_TYPES.get(model, model), (width, height), intrinsics, [*map(float, distortion)])
 
 
-def _focal_length(frame: dict[str, Any], axis: str, pixels: int) -> float:
+def _focal_length(frame: dict, axis: str, pixels: int) -> float:
     """0 if it is not given."""
     if f"fl_{axis}" in frame:
         return float(frame[f"fl_{axis}"])

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from av.codec.context import ThreadType
 
-from lpm_nerfstudio.capture.digests import file_digest, key_of
-from lpm_nerfstudio.capture.limits import check_pixels
+from lpm_nerfstudio.capture.checks import check_pixels
+from lpm_nerfstudio.capture.files import file_digest, key_of
 from lpm_nerfstudio.capture.progress import shown
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.store import cached

@@ -11,16 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from lpm_nerfstudio.capture.checks import check_capture
-from lpm_nerfstudio.capture.digests import file_digest, key_of
-from lpm_nerfstudio.capture.files import visible
-from lpm_nerfstudio.capture.images import read_header
+from lpm_nerfstudio.capture.checks import MAX_IMAGES, check_capture, check_count
+from lpm_nerfstudio.capture.files import file_digest, key_of, visible
+from lpm_nerfstudio.capture.images import read_header, same_shape, size_contradiction
 from lpm_nerfstudio.capture.lens import Lens
-from lpm_nerfstudio.capture.limits import MAX_IMAGES, check_count
-from lpm_nerfstudio.capture.notes import note
 from lpm_nerfstudio.capture.progress import in_parallel
-from lpm_nerfstudio.capture.scene import Capture, Photograph
-from lpm_nerfstudio.capture.sources import automatic_reduction, same_shape, size_contradiction
+from lpm_nerfstudio.capture.scene import Capture, Photograph, note
+from lpm_nerfstudio.capture.sources import automatic_reduction
 from lpm_nerfstudio.capture.video import VIDEO_SUFFIXES, decoded, describe_video
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.store import cached

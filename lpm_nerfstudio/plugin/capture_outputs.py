@@ -1,7 +1,5 @@
 """A capture in nerfstudio's terms."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from nerfstudio.cameras.camera_utils import auto_orient_and_center_poses
@@ -21,7 +19,7 @@ def outputs_of(capture: Capture, photographs: list[Photograph], downscale_factor
     poses = transform @ np.stack([photograph.camera_to_world for photograph, _ in views])
     poses[:, :, 3] *= scale
     times = [photograph.time for photograph, _ in views]
-    metadata: dict[str, Any] = {"sources": [source.to_plain() for _, source in views]}
+    metadata: dict[str, object] = {"sources": [source.to_plain() for _, source in views]}
     if len(capture.points):
         points = (capture.points @ transform[:, :3].T + transform[:, 3]) * scale
         metadata |= {"points3D_xyz": torch.tensor(points).float(), "points3D_rgb": torch.tensor(capture.colours)}

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from lpm_nerfstudio.capture.images import read_header
 from lpm_nerfstudio.capture.lens import Lens
-from lpm_nerfstudio.capture.pinholes import Pinhole, pinholes_of
 from lpm_nerfstudio.capture.scene import OPENCV_TO_OPENGL
 from lpm_nerfstudio.capture.sources import Source
+from lpm_nerfstudio.capture.undistortion import UndistortedCamera, undistorted_cameras
 from lpm_nerfstudio.errors import UserError
 
 
@@ -48,7 +48,7 @@ class PinholeDataset(InputDataset):
         return np.array(image.resize(size, Image.Resampling.BILINEAR, (0, 0, right, bottom)))
 
 
-def pinhole_cameras(poses: np.ndarray, pinholes: list[Pinhole], times: Tensor | None) -> Cameras:
+def pinhole_cameras(poses: np.ndarray, pinholes: list[UndistortedCamera], times: Tensor | None) -> Cameras:
     """From the 3 × 4 camera-to-world matrices of the pinholes' lenses, in OpenCV's convention."""
     turned = poses.copy()
     turned[:, :, :3] = poses[:, :, :3] @ np.stack([pinhole.rotation for pinhole in pinholes])
@@ -67,7 +67,7 @@ def _through_pinholes(outputs: DataparserOutputs) -> DataparserOutputs:
         mask = str(outputs.mask_filenames[index]) if outputs.mask_filenames else None
         # Nerfstudio ignores EXIF's rotation. So do we here, unless the camera fits only the upright image.
         upright = read_header(path).stored_size != lens.size
-        for pinhole in pinholes_of(lens):
+        for pinhole in undistorted_cameras(lens):
             indices.append(index)
             sources.append(Source(lens, pinhole, upright=upright, mask=mask))
     chosen = outputs.cameras[torch.tensor(indices)]

@@ -13,7 +13,8 @@ from capture_scenes import Optics, camera_list, save_images, save_json, save_mod
 from nerfstudio.data.dataparsers.nerfstudio_dataparser import NerfstudioDataParserConfig
 from PIL import Image
 
-from lpm_nerfstudio.capture.images import read_image, read_mask
+from lpm_nerfstudio.capture.images import read_image
+from lpm_nerfstudio.capture.masks import read_mask
 from lpm_nerfstudio.plugin.photographs import ImageCache
 
 pillow_heif.register_heif_opener()

@@ -10,8 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from lpm_nerfstudio.capture.images import Header, read_header, read_image
-from lpm_nerfstudio.capture.masks import mask_turns
-from lpm_nerfstudio.capture.sources import fitted_mask
+from lpm_nerfstudio.capture.masks import fitted_mask, mask_turns
 from lpm_nerfstudio.matching.photographs import shows
 from lpm_nerfstudio.matching.sift import sift_features
 

@@ -8,7 +8,7 @@ import numpy as np
 import pycolmap
 import torch
 
-from lpm_nerfstudio.capture.limits import MIN_IMAGES
+from lpm_nerfstudio.capture.checks import MIN_IMAGES
 from lpm_nerfstudio.capture.poses.graph import Graph
 from lpm_nerfstudio.capture.poses.keypoints import Keypoints
 from lpm_nerfstudio.capture.progress import counting

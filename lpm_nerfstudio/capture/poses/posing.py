@@ -3,19 +3,17 @@
 from dataclasses import replace
 from pathlib import Path
 
+from lpm_nerfstudio.capture.checks import MAX_UNPOSED_IMAGES, check_count
 from lpm_nerfstudio.capture.colmap import capture_of
 from lpm_nerfstudio.capture.colmap_files import load_model
-from lpm_nerfstudio.capture.digests import file_digest, key_of
-from lpm_nerfstudio.capture.files import Finder
+from lpm_nerfstudio.capture.files import Finder, file_digest, key_of
 from lpm_nerfstudio.capture.images import read_header
 from lpm_nerfstudio.capture.lens import LensKind
-from lpm_nerfstudio.capture.limits import MAX_UNPOSED_IMAGES, check_count
 from lpm_nerfstudio.capture.masks import mask_turns
-from lpm_nerfstudio.capture.notes import note
 from lpm_nerfstudio.capture.poses.keypoints import find_keypoints
 from lpm_nerfstudio.capture.poses.search import find_model
 from lpm_nerfstudio.capture.progress import in_parallel
-from lpm_nerfstudio.capture.scene import Capture, Photograph
+from lpm_nerfstudio.capture.scene import Capture, Photograph, note
 from lpm_nerfstudio.store import cached
 
 VERSION = 6

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pycolmap
 
-from lpm_nerfstudio.capture.checks import no_baseline
+from lpm_nerfstudio.capture.checks import MIN_IMAGES, no_baseline
 from lpm_nerfstudio.capture.lens import LensKind
-from lpm_nerfstudio.capture.limits import MIN_IMAGES
 from lpm_nerfstudio.capture.poses.cameras import guess_cameras
 from lpm_nerfstudio.capture.poses.graph import Graph, largest_group, match_pairs, verify
 from lpm_nerfstudio.capture.poses.keypoints import Keypoints

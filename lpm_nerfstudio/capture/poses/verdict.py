@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 import pycolmap
 
-from lpm_nerfstudio.capture.limits import MIN_IMAGES
+from lpm_nerfstudio.capture.checks import MIN_IMAGES
 from lpm_nerfstudio.capture.poses.graph import Graph
 
 MOST_ERROR = 1.0

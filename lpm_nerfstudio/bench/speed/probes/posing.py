@@ -6,9 +6,9 @@ from pathlib import Path
 import av
 
 from lpm_nerfstudio.bench.speed.probes.ns_train import after_each_step, ns_train
+from lpm_nerfstudio.capture.checks import check_count
 from lpm_nerfstudio.capture.files import photographs_in
 from lpm_nerfstudio.capture.images import read_header, read_image
-from lpm_nerfstudio.capture.limits import check_count
 
 
 def first_step(command: list[str]) -> dict:

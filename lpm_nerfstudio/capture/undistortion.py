@@ -17,8 +17,8 @@ CUBE_FACES = [(0, 0, 0), (0, QUARTER, 0), (0, math.pi, 0), (0, -QUARTER, 0), (QU
 
 
 @dataclass(frozen=True)
-class Pinhole:
-    """An undistorted camera at the centre of a lens."""
+class UndistortedCamera:
+    """A pinhole camera at the centre of a lens, which sees all or a part of its picture."""
 
     width: int
     height: int
@@ -41,11 +41,13 @@ class Pinhole:
 
 
 @lru_cache(maxsize=64)
-def pinholes_of(lens: Lens) -> tuple[Pinhole, ...]:
+def undistorted_cameras(lens: Lens) -> tuple[UndistortedCamera, ...]:
     """The faces of a cube for a panorama; for any other lens, the widest view that has no empty border."""
     if lens.is_panorama:
         half = lens.width // 4 / 2
-        return tuple(Pinhole(lens.width // 4, lens.width // 4, half, half, half, half, face) for face in CUBE_FACES)
+        return tuple(
+            UndistortedCamera(lens.width // 4, lens.width // 4, half, half, half, half, face) for face in CUBE_FACES
+        )
     return (_brown_pinhole(lens) if lens.model in BROWN_MODELS else _inscribed_pinhole(lens),)
 
 
@@ -58,23 +60,23 @@ def _is_pinhole(lens: Lens) -> bool:
     return lens.model in BROWN_MODELS and not _brown_coefficients(lens).any()
 
 
-def _brown_pinhole(lens: Lens) -> Pinhole:
+def _brown_pinhole(lens: Lens) -> UndistortedCamera:
     """The camera that nerfstudio's own datamanager picks, so that scores compare."""
     fx, fy, cx, cy = (lens.values[name] for name in ("fx", "fy", "cx", "cy"))
     if _is_pinhole(lens):
-        return Pinhole(lens.width, lens.height, fx, fy, cx, cy)
+        return UndistortedCamera(lens.width, lens.height, fx, fy, cx, cy)
     # OpenCV has the centre of the first pixel at 0, not at 0.5.
     matrix = np.array([[fx, 0, cx - 0.5], [0, fy, cy - 0.5], [0, 0, 1]], np.float32)
     new, (left, top, width, height) = cv2.getOptimalNewCameraMatrix(matrix, _brown_coefficients(lens), lens.size, 0)
     (fx, _, cx), (_, fy, cy), _ = new.tolist()
-    return Pinhole(width, height, fx, fy, cx + 0.5 - left, cy + 0.5 - top)
+    return UndistortedCamera(width, height, fx, fy, cx + 0.5 - left, cy + 0.5 - top)
 
 
-def _inscribed_pinhole(lens: Lens) -> Pinhole:
+def _inscribed_pinhole(lens: Lens) -> UndistortedCamera:
     """Keeps the focal length, and so the detail at the centre."""
     fx, fy = lens.values["fx"], lens.values["fy"]
     left, right, top, bottom = (_reach(lens, axis, sign) for axis in (0, 1) for sign in (-1, 1))
-    return Pinhole(int((left + right) * fx), int((top + bottom) * fy), fx, fy, left * fx, top * fy)
+    return UndistortedCamera(int((left + right) * fx), int((top + bottom) * fy), fx, fy, left * fx, top * fy)
 
 
 def _reach(lens: Lens, axis: int, sign: int) -> float:
@@ -87,7 +89,7 @@ def _reach(lens: Lens, axis: int, sign: int) -> float:
 
 
 @lru_cache(maxsize=12)
-def _lookup(lens: Lens, pinhole: Pinhole) -> tuple[np.ndarray, np.ndarray]:
+def _lookup(lens: Lens, pinhole: UndistortedCamera) -> tuple[np.ndarray, np.ndarray]:
     """Where each of the pinhole's pixels lies in the lens's picture, in the form that `cv2.remap` is fastest with."""
     x = (np.arange(pinhole.width) + 0.5 - pinhole.cx) / pinhole.fx
     y = (np.arange(pinhole.height) + 0.5 - pinhole.cy) / pinhole.fy
@@ -98,7 +100,7 @@ def _lookup(lens: Lens, pinhole: Pinhole) -> tuple[np.ndarray, np.ndarray]:
     return cv2.convertMaps(pixels.astype(np.float32), None, cv2.CV_16SC2)  # type: ignore[call-overload]
 
 
-def resample(pixels: np.ndarray, lens: Lens, pinhole: Pinhole) -> np.ndarray:
+def resample(pixels: np.ndarray, lens: Lens, pinhole: UndistortedCamera) -> np.ndarray:
     """What the pinhole sees of a picture taken through the lens."""
     if _is_pinhole(lens):
         return pixels
