@@ -1,7 +1,6 @@
 """Adam, fused on either device."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -14,7 +13,7 @@ class FusedAdam(torch.optim.Adam):
     ) -> None:
         super().__init__(params, lr=lr, betas=(0.9, beta2), eps=eps, weight_decay=weight_decay, fused=True)
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         (group,) = self.param_groups
         plain = closure is None and not group["weight_decay"] and not hasattr(self, "found_inf")
         if not (plain and group["params"][0].is_cpu):

@@ -1,7 +1,5 @@
 """The back end for GPUs: stock gsplat. What it does not draw itself is blended as further channels of colour."""
 
-from typing import Any
-
 import torch
 from gsplat import rasterization, rasterization_2dgs, spherical_harmonics
 from gsplat.utils import normalized_quat_to_rotmat
@@ -9,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from lpm_nerfstudio.render.types import FAR_PLANE, LEAST_FACING, NEAR_PLANE, Gaussians, Rendering, Request, Surface
+from lpm_nerfstudio.render.types import FAR_PLANE, LEAST_FACING, Gaussians, Rendering, Request, Surface
 
 
 def _coefficients(gaussians: Gaussians) -> Tensor:
@@ -21,9 +19,9 @@ def _colours(gaussians: Gaussians, request: Request) -> Float[Tensor, "gaussians
     return (spherical_harmonics(request.sh_degree, directions, _coefficients(gaussians)) + 0.5).clamp(min=0)
 
 
-def _camera(request: Request) -> dict[str, Any]:
+def _camera(request: Request) -> dict[str, object]:
     lens = {"Ks": request.intrinsics[None], "width": request.width, "height": request.height}
-    return lens | {"near_plane": NEAR_PLANE, "far_plane": FAR_PLANE, "packed": False}
+    return lens | {"near_plane": request.near_plane, "far_plane": FAR_PLANE, "packed": False}
 
 
 def _over_background(channels: Tensor, alpha: Tensor, request: Request) -> Tensor:
@@ -65,7 +63,7 @@ def draw_surfels(gaussians: Gaussians, request: Request) -> Rendering:
     """
     channels = _colours(gaussians, request)
     if request.with_depth:
-        normals, planes = _planes(gaussians, request.world_to_camera)
+        normals, planes = _planes(gaussians, request)
         numbers = torch.arange(1, len(planes) + 1, device=planes.device)[:, None]
         # Sixteen in all: gsplat would pad another number of channels with uninitialised memory.
         channels = torch.cat([channels, normals, planes, planes.square(), planes * planes.roll(1, -1), numbers], dim=-1)
@@ -81,16 +79,16 @@ def draw_surfels(gaussians: Gaussians, request: Request) -> Rendering:
     return Rendering(_over_background(blended, alpha, request), alpha[0], None, info, surface)
 
 
-def _planes(gaussians: Gaussians, world_to_camera: Tensor) -> tuple[Tensor, Tensor]:
+def _planes(gaussians: Gaussians, request: Request) -> tuple[Tensor, Tensor]:
     """In the camera's frame: each surfel's normal, and the vector whose product with (x/z, y/z, 1) is its nearness."""
-    rotation = world_to_camera[:3, :3]
-    centres = gaussians.means @ rotation.T + world_to_camera[:3, 3]
+    rotation = request.world_to_camera[:3, :3]
+    centres = gaussians.means @ rotation.T + request.world_to_camera[:3, 3]
     normals = normalized_quat_to_rotmat(functional.normalize(gaussians.quats, dim=-1))[..., 2] @ rotation.T
     offsets = (normals * centres).sum(-1, keepdim=True)
     normals = normals.where(offsets < 0, -normals)
-    least = LEAST_FACING * centres.norm(dim=-1, keepdim=True).clamp(min=NEAR_PLANE)
+    least = LEAST_FACING * centres.norm(dim=-1, keepdim=True).clamp(min=request.near_plane)
     slopes = -normals[:, :2] / offsets.abs().maximum(least)
-    on_axis = (1 - (slopes * centres[:, :2]).sum(-1, keepdim=True)) / centres[:, 2:].clamp(min=NEAR_PLANE)
+    on_axis = (1 - (slopes * centres[:, :2]).sum(-1, keepdim=True)) / centres[:, 2:].clamp(min=request.near_plane)
     return normals, torch.cat([slopes, on_axis], dim=-1)
 
 

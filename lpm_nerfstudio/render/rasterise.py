@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lpm_nerfstudio.render import cuda
-from lpm_nerfstudio.render.types import BLUR, FAR_PLANE, Gaussians, Rendering, Request
+from lpm_nerfstudio.render.types import BLUR, FAR_PLANE, NEAR_PLANE, Gaussians, Rendering, Request
 
 
 def _back_end(gaussians: Gaussians) -> ModuleType:
@@ -28,6 +28,7 @@ def rasterise(
     *,
     background: Float[Tensor, "3"],
     sh_degree: int,
+    near_plane: float = NEAR_PLANE,
     antialiased: bool = False,
     with_depth: bool = False,
     blur: float = BLUR,
@@ -35,11 +36,13 @@ def rasterise(
 ) -> Rendering:
     """Renders one pinhole view, differentiably in the Gaussians and in `world_to_camera`.
 
+    Gaussians whose centres are nearer than `near_plane` are not drawn, and get a radius of 0.
+
     With `with_coverage`, the backward pass fills `info["coverage"]` with the pixels that each Gaussian covers, each
     counted by the Gaussian's share in its colour.
     """
     camera = world_to_camera, intrinsics, width, height
-    request = Request(*camera, background, sh_degree, with_depth, antialiased, blur, with_coverage)
+    request = Request(*camera, background, sh_degree, with_depth, near_plane, antialiased, blur, with_coverage)
     return _back_end(gaussians).draw_gaussians(gaussians, request)
 
 
@@ -52,6 +55,7 @@ def rasterise_surfels(
     *,
     background: Float[Tensor, "3"],
     sh_degree: int,
+    near_plane: float = NEAR_PLANE,
     with_depth: bool = False,
 ) -> Rendering:
     """Like `rasterise`, for the discs along each Gaussian's first two axes. Depth is the inverse of the mean nearness.
@@ -59,7 +63,7 @@ def rasterise_surfels(
     The gradient on screen is that of the centre in space, projected. It has no absolute form of its own.
     """
     means = gaussians.means.view_as(gaussians.means)  # so that the hook lasts for this rendering only
-    request = Request(world_to_camera, intrinsics, width, height, background, sh_degree, with_depth)
+    request = Request(world_to_camera, intrinsics, width, height, background, sh_degree, with_depth, near_plane)
     rendering = _back_end(gaussians).draw_surfels(replace(gaussians, means=means), request)
     if means.requires_grad and torch.is_grad_enabled():
         means2d = rendering.info["means2d"] = rendering.info["means2d"].detach().requires_grad_()

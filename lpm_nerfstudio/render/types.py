@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
+Info = dict[str, Any]
+"""What gsplat calls `meta` or `info`: tensors with a row for each Gaussian, and the size of the image."""
+
 NEAR_PLANE = 0.01
 FAR_PLANE = 1e10
 BLUR = 0.3
@@ -40,6 +43,7 @@ class Request:
     background: Float[Tensor, "3"]
     sh_degree: int
     with_depth: bool
+    near_plane: float = NEAR_PLANE
     antialiased: bool = False
     blur: float = BLUR
     with_coverage: bool = False
@@ -69,7 +73,7 @@ class Rendering:
     alpha: Float[Tensor, "height width 1"]
     depth: Float[Tensor, "height width 1"] | None
     """The expected depth, if it was asked for."""
-    info: dict[str, Any]
+    info: Info
     """What gsplat's strategies read. The backward pass sets `.grad` and `.absgrad` on its `means2d`."""
     surface: Surface | None = None
     """Of surfels, if depth was asked for."""

@@ -13,11 +13,13 @@ from lpm_nerfstudio.render import cuda, rasterise
 from lpm_nerfstudio.render.dense import blend_weights, nearest_first, pixel_grid
 
 
-def project_gaussians(means, _, quats, scales, poses, lenses, width, height, eps2d, calc_compensations, **__):
+def project_gaussians(
+    means, _, quats, scales, poses, lenses, width, height, eps2d, near_plane, calc_compensations, **__
+):
     covariances, _ = _torch_impl._quat_scale_to_covar_preci(quats, scales, compute_preci=False)
     camera = poses, lenses, width, height
     return _torch_impl._fully_fused_projection(
-        means, covariances, *camera, eps2d, calc_compensations=calc_compensations
+        means, covariances, *camera, eps2d, near_plane, calc_compensations=calc_compensations
     )
 
 
@@ -82,7 +84,7 @@ def use_gsplat(monkeypatch):
     [
         (differentiate_surfels, rasterise.rasterise_surfels, {"with_depth": False}),
         (differentiate_surfels, rasterise.rasterise_surfels, {"with_depth": True}),
-        (differentiate_gaussians, rasterise.rasterise, {"with_depth": True, "with_coverage": True}),
+        (differentiate_gaussians, rasterise.rasterise, {"with_depth": True, "with_coverage": True, "near_plane": 2.0}),
         (differentiate_gaussians, rasterise.rasterise, {"with_depth": True, "antialiased": True, "blur": 0.1}),
     ],
 )

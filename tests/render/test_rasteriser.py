@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from render_scenes import BACKGROUND, random_scene
 
 from lpm_nerfstudio.render.dense import rasterise_densely
-from lpm_nerfstudio.render.rasterise import rasterise
+from lpm_nerfstudio.render.rasterise import rasterise, rasterise_surfels
 from lpm_nerfstudio.render.types import Gaussians
 
 
@@ -99,6 +99,20 @@ def test_a_gaussian_that_is_not_finite_is_left_out(name, poison):
     images, gradients, _ = differentiate(rasterise, (gaussians, *camera), torch.float32, sh_degree=3, with_depth=True)
     assert images.equal(differentiate(rasterise, (healthy, *camera), torch.float32, sh_degree=3, with_depth=True)[0])
     assert all(gradient.isfinite().all() for gradient in gradients.values())
+
+
+@pytest.mark.parametrize("render", [rasterise, rasterise_surfels])
+@pytest.mark.parametrize("unit", [1e-4, 1, 1e4])
+def test_the_near_plane_leaves_out_nearer_centres_at_any_scale(render, unit):
+    gaussians, pose, *lens = random_scene(9, 200, 40, 30)
+    beyond = gaussians.means @ pose[2, :3] + pose[2, 3] > 2
+    options = {"background": BACKGROUND, "sh_degree": 3}
+    truth = render(Gaussians(*(values[beyond] for values in vars(gaussians).values())), pose, *lens, **options)
+    pose[:3, 3] *= unit
+    scaled = dataclasses.replace(gaussians, means=gaussians.means * unit, scales=gaussians.scales * unit)
+    rendering = render(scaled, pose, *lens, near_plane=2 * unit, **options)
+    torch.testing.assert_close(rendering.colour, truth.colour, atol=1e-3, rtol=0)
+    assert not rendering.info["radii"][0, ~beyond].any()
 
 
 def test_the_number_of_threads_changes_no_bit():

@@ -11,7 +11,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from lpm_nerfstudio.render.cpu import layout
 from lpm_nerfstudio.render.cpu.binning import box, sort_by_depth, splat_index
 from lpm_nerfstudio.render.cpu.jit import inline, kernel, replaceable, routine
-from lpm_nerfstudio.render.cpu.layout import TILE, Images, Shot, Sums, Tiles
+from lpm_nerfstudio.render.cpu.layout import TILE, Images, Settings, Sums, Tiles
 from lpm_nerfstudio.render.cpu.memory import (
     Pointer,
     as_integers,
@@ -27,17 +27,20 @@ from lpm_nerfstudio.render.cpu.memory import (
 from lpm_nerfstudio.render.cpu.simd import (
     LANES,
     Lanes,
+    Vector,
+    add,
     bits,
     broadcast,
     clamp,
+    dot,
     exp2,
     floor,
     lane_numbers,
     minimum,
+    scale,
     totals,
     where,
 )
-from lpm_nerfstudio.render.cpu.vectors import Vector, add, dot, scale
 
 _BLOCKS = 16
 _RUN = 32  # splats between two looks at which blocks are finished
@@ -61,20 +64,23 @@ def _grid() -> tuple[Lanes, Lanes]:
 
 
 @inline
-def _open_tile(tile: int, shot: Shot, planes: int, state: Pointer, pixels: Pointer) -> tuple[int, int]:
+def _open_tile(tile: int, settings: Settings, planes: int, state: Pointer, pixels: Pointer) -> tuple[int, int]:
     """Resets the state, with places outside the image finished, and lists their pixels. Returns the tile's corner."""
-    tile_y, tile_x = divmod(tile, (shot.width + TILE - 1) // TILE)
+    tile_y, tile_x = divmod(tile, (settings.width + TILE - 1) // TILE)
     left, top, (columns, rows) = tile_x * TILE, tile_y * TILE, _grid()
     for block in range(_BLOCKS):
         at, block_x, block_y = block * _FIELDS, left + block % 4 * 4, top + block // 4 * 4
         x, y = columns + block_x, rows + block_y
         state[at + _X], state[at + _Y] = x + 0.5, y + 0.5
-        state[at + _TRANSMITTANCE] = where((x < shot.width) & (y < shot.height), 1.0, 0.0)
+        state[at + _TRANSMITTANCE] = where((x < settings.width) & (y < settings.height), 1.0, 0.0)
         for field in range(_RED, PLANES + planes):
             state[at + field] = broadcast(0.0)
         for lane in range(LANES):
-            pixel_x, pixel_y = min(block_x + lane % 4, shot.width - 1), min(block_y + lane // 4, shot.height - 1)
-            pixels[block * LANES + lane] = pixel_y * shot.width + pixel_x
+            pixel_x, pixel_y = (
+                min(block_x + lane % 4, settings.width - 1),
+                min(block_y + lane // 4, settings.height - 1),
+            )
+            pixels[block * LANES + lane] = pixel_y * settings.width + pixel_x
     return left, top
 
 
@@ -140,14 +146,14 @@ def paint(colour: Vector, weight: Lanes, state: Pointer, at: int) -> None:
 
 
 @replaceable
-def blend_splat(shot: Shot, splat: Pointer, blocks: int, state: Pointer) -> None:
+def blend_splat(settings: Settings, splat: Pointer, blocks: int, state: Pointer) -> None:
     shape, colour, depth = _shape(splat), triple(splat, layout.RED), broadcast(splat[layout.DEPTH])
     while blocks:
         blocks, at, x, y = next_block(blocks, state)
         alpha, transmittance = cover(_falloff(shape, shape[0] - x, shape[1] - y)[0], state, at)
         weight = alpha * transmittance
         paint(colour, weight, state, at)
-        if shot.with_depth:
+        if settings.with_depth:
             state[at + PLANES] += weight * depth
 
 
@@ -160,12 +166,12 @@ def _unfinished_blocks(state: Pointer) -> int:
 
 
 @inline
-def _write_pixels(state: Pointer, pixels: Pointer, shot: Shot, images: Images) -> None:
+def _write_pixels(state: Pointer, pixels: Pointer, settings: Settings, images: Images) -> None:
     """Last to first, so that a pixel at the edge is written after the places outside that stand in for it."""
     for block in range(_BLOCKS - 1, -1, -1):
         at, first = block * _FIELDS, block * LANES
         transmittance = abs(state[at + _TRANSMITTANCE])
-        red, green, blue = add(colour_in(state, at), scale(triple(row(shot.background, 0), 0), transmittance))
+        red, green, blue = add(colour_in(state, at), scale(triple(row(settings.background, 0), 0), transmittance))
         store_columns(images.colour, pixels, first, 0, (minimum(red, 1.0), minimum(green, 1.0), minimum(blue, 1.0)))
         store_columns(images.alpha, pixels, first, 0, (1.0 - transmittance,))
         for plane in range(len(images.planes)):
@@ -173,11 +179,13 @@ def _write_pixels(state: Pointer, pixels: Pointer, shot: Shot, images: Images) -
 
 
 @routine
-def _blend_tile(tile: int, splats: np.ndarray, tiles: Tiles, shot: Shot, spare: Pointer, images: Images) -> None:
+def _blend_tile(
+    tile: int, splats: np.ndarray, tiles: Tiles, settings: Settings, spare: Pointer, images: Images
+) -> None:
     state, pixels, start = stack_vectors(_STATE), stack_indices(_PIXELS), tiles.starts[tile]
     entries, blocks, count = row(tiles.entries, start), row(tiles.blocks, start), tiles.starts[tile + 1] - start
     sort_by_depth(entries, count, spare)
-    corner, (columns, rows) = _open_tile(tile, shot, len(images.planes), state, pixels), _grid()
+    corner, (columns, rows) = _open_tile(tile, settings, len(images.planes), state, pixels), _grid()
     first_x, first_y = 4.0 * columns + (corner[0] + 0.5), 4.0 * rows + (corner[1] + 0.5)
     used, unfinished = 0, _unfinished_blocks(state)
     while used < count and unfinished:
@@ -186,14 +194,14 @@ def _blend_tile(tile: int, splats: np.ndarray, tiles: Tiles, shot: Shot, spare: 
             blocks[entry] = _blocks_reached(row(splats, splat_index(entries[entry])), first_x, first_y) & unfinished
         for entry in range(used, end):
             prefetch(row(splats, splat_index(entries[min(entry + _RUN, count - 1)])))
-            blend_splat(shot, row(splats, splat_index(entries[entry])), np.int64(blocks[entry]), state)
+            blend_splat(settings, row(splats, splat_index(entries[entry])), np.int64(blocks[entry]), state)
         used, unfinished = end, _unfinished_blocks(state)
     tiles.used[tile] = used
-    _write_pixels(state, pixels, shot, images)
+    _write_pixels(state, pixels, settings, images)
 
 
 @kernel
-def blend(threads: int, splats: np.ndarray, tiles: Tiles, shot: Shot, images: Images) -> None:
+def blend(threads: int, splats: np.ndarray, tiles: Tiles, settings: Settings, images: Images) -> None:
     """Sorts the tiles' lists and fills `images`, with colour over the background and clamped."""
     longest = 0
     for tile in range(len(tiles.used)):
@@ -202,7 +210,7 @@ def blend(threads: int, splats: np.ndarray, tiles: Tiles, shot: Shot, images: Im
     for thread in prange(threads):
         tile = take_ticket(tickets, thread)
         while tile < len(tiles.used):
-            _blend_tile(tile, splats, tiles, shot, row(spare, thread), images)
+            _blend_tile(tile, splats, tiles, settings, row(spare, thread), images)
             tile = take_ticket(tickets, thread)
 
 
@@ -232,7 +240,9 @@ def log_alpha_gradient(alpha: Lanes, weight: Lanes, own: Lanes, state: Pointer, 
 
 
 @replaceable
-def unblend_splat(shot: Shot, splat: Pointer, blocks: int, with_depth: bool, state: Pointer, sums: Pointer) -> None:
+def unblend_splat(
+    settings: Settings, splat: Pointer, blocks: int, with_depth: bool, state: Pointer, sums: Pointer
+) -> None:
     """Fills the splat's row of sums for this tile."""
     shape, colour, depth = _shape(splat), triple(splat, layout.RED), broadcast(splat[layout.DEPTH])
     v_sum = x_sum = y_sum = xx_sum = xy_sum = yy_sum = abs_x_sum = abs_y_sum = d_depth = weights = broadcast(0.0)
@@ -264,11 +274,11 @@ def _slot(splat: Pointer, corner: tuple[int, int]) -> int:
 
 @routine
 def _unblend_tile(
-    tile: int, splats: np.ndarray, tiles: Tiles, shot: Shot, images: Images, gradients: Images, sums: Sums
+    tile: int, splats: np.ndarray, tiles: Tiles, settings: Settings, images: Images, gradients: Images, sums: Sums
 ) -> None:
     state, pixels, used = stack_vectors(_STATE), stack_indices(_PIXELS), tiles.used[tile]
     entries, blocks = row(tiles.entries, tiles.starts[tile]), row(tiles.blocks, tiles.starts[tile])
-    corner = _open_tile(tile, shot, len(gradients.planes), state, pixels)
+    corner = _open_tile(tile, settings, len(gradients.planes), state, pixels)
     _read_gradients(state, pixels, images, gradients)
     for entry in range(used):
         prefetch(row(splats, splat_index(entries[min(entry + 2 * _AHEAD, used - 1)])))
@@ -276,18 +286,18 @@ def _unblend_tile(
         if blocks[entry]:
             splat = row(splats, splat_index(entries[entry]))
             slot, with_depth = _slot(splat, corner), len(gradients.planes) > 0
-            unblend_splat(shot, splat, np.int64(blocks[entry]), with_depth, state, row(sums.rows, slot))
+            unblend_splat(settings, splat, np.int64(blocks[entry]), with_depth, state, row(sums.rows, slot))
             row(sums.written, slot)[0] = 1
 
 
 @kernel
 def blend_backward(
-    threads: int, splats: np.ndarray, tiles: Tiles, shot: Shot, images: Images, gradients: Images, sums: Sums
+    threads: int, splats: np.ndarray, tiles: Tiles, settings: Settings, images: Images, gradients: Images, sums: Sums
 ) -> None:
     """Replays the blending and fills the slots of `sums` that it touches. Gradients with no rows count as zero."""
     tickets = np.zeros(1, np.int64)
     for thread in prange(threads):
         tile = take_ticket(tickets, thread)
         while tile < len(tiles.used):
-            _unblend_tile(tile, splats, tiles, shot, images, gradients, sums)
+            _unblend_tile(tile, splats, tiles, settings, images, gradients, sums)
             tile = take_ticket(tickets, thread)

@@ -9,28 +9,34 @@ from typing import NamedTuple
 import numpy as np
 
 from lpm_nerfstudio.render.cpu import layout
-from lpm_nerfstudio.render.cpu.jit import inline
-from lpm_nerfstudio.render.cpu.simd import Lanes, broadcast, ceil, clamp, maximum, sqrt, where
-from lpm_nerfstudio.render.cpu.vectors import (
+from lpm_nerfstudio.render.cpu.jit import array, inline
+from lpm_nerfstudio.render.cpu.simd import (
+    Lanes,
     Matrix,
     Vector,
     add,
     apply,
     apply_transposed,
+    broadcast,
+    ceil,
+    clamp,
     cross,
     dot,
+    maximum,
     mix,
     multiply,
     scale,
+    sqrt,
+    where,
 )
-from lpm_nerfstudio.render.types import FAR_PLANE, NEAR_PLANE
+from lpm_nerfstudio.render.types import FAR_PLANE, Request
 
 _MARGIN = 0.15  # Jacobians are taken no further outside the image than this share of its size
 
 Quaternion = tuple[Lanes, Lanes, Lanes, Lanes]
 
 
-class Pinhole(NamedTuple):
+class CameraLanes(NamedTuple):
     """A camera, broadcast to all lanes."""
 
     rotation: Matrix
@@ -43,13 +49,13 @@ class Pinhole(NamedTuple):
     width: Lanes
     height: Lanes
     blur: Lanes
+    near_plane: Lanes
 
 
-def pack_camera(
-    world_to_camera: np.ndarray, intrinsics: np.ndarray, width: int, height: int, blur: float
-) -> np.ndarray:
-    rotation, translation = world_to_camera[:3, :3], world_to_camera[:3, 3]
-    lens = intrinsics[0, 0], intrinsics[1, 1], intrinsics[0, 2], intrinsics[1, 2], width, height, blur
+def pack_camera(request: Request) -> np.ndarray:
+    pose, ((fx, _, cx), (_, fy, cy), _) = array(request.world_to_camera), request.intrinsics.tolist()
+    rotation, translation = pose[:3, :3], pose[:3, 3]
+    lens = fx, fy, cx, cy, request.width, request.height, request.blur, request.near_plane
     return np.concatenate([rotation.ravel(), translation, -translation @ rotation, lens], dtype=np.float32)
 
 
@@ -59,12 +65,13 @@ def _triple(packed: np.ndarray, first: int) -> Vector:
 
 
 @inline
-def unpack_camera(packed: np.ndarray) -> Pinhole:
+def unpack_camera(packed: np.ndarray) -> CameraLanes:
     rotation = _triple(packed, 0), _triple(packed, 3), _triple(packed, 6)
     fx, fy, cx = _triple(packed, 15)
     cy, width, height = _triple(packed, 18)
-    return Pinhole(
-        rotation, _triple(packed, 9), _triple(packed, 12), fx, fy, cx, cy, width, height, broadcast(packed[21])
+    blur, near_plane = broadcast(packed[21]), broadcast(packed[22])
+    return CameraLanes(
+        rotation, _triple(packed, 9), _triple(packed, 12), fx, fy, cx, cy, width, height, blur, near_plane
     )
 
 
@@ -127,7 +134,7 @@ def _project_axis(
 
 
 @inline
-def footprint(camera: Pinhole, mean: Vector, quaternion: Quaternion, scales: Vector) -> Footprint:
+def footprint(camera: CameraLanes, mean: Vector, quaternion: Quaternion, scales: Vector) -> Footprint:
     right, down, ahead = camera.rotation
     along_x, along_y, depth = add(apply(camera.rotation, mean), camera.translation)
     axes = axes_of(quaternion)
@@ -141,7 +148,7 @@ def footprint(camera: Pinhole, mean: Vector, quaternion: Quaternion, scales: Vec
 
 
 @inline
-def pixel(camera: Pinhole, seen: Footprint) -> tuple[Lanes, Lanes]:
+def pixel(camera: CameraLanes, seen: Footprint) -> tuple[Lanes, Lanes]:
     return camera.fx * seen.x.plane + camera.cx, camera.fy * seen.y.plane + camera.cy
 
 
@@ -152,7 +159,7 @@ def compensation(seen: Footprint) -> Lanes:
 
 
 @inline
-def screen_radius(camera: Pinhole, seen: Footprint) -> Lanes:
+def screen_radius(camera: CameraLanes, seen: Footprint) -> Lanes:
     """Three standard deviations in whole pixels, or zero for a Gaussian that is out of view or not finite."""
     middle, half_difference = 0.5 * (seen.xx + seen.yy), 0.5 * (seen.xx - seen.yy)
     radius = ceil(3.0 * sqrt(middle + sqrt(maximum(half_difference * half_difference + seen.xy * seen.xy, 0.01))))
@@ -161,8 +168,8 @@ def screen_radius(camera: Pinhole, seen: Footprint) -> Lanes:
 
 
 @inline
-def radius_if_seen(camera: Pinhole, x: Lanes, y: Lanes, depth: Lanes, radius: Lanes) -> Lanes:
-    in_range = (depth >= NEAR_PLANE) & (depth <= FAR_PLANE) & (radius < 2e9)
+def radius_if_seen(camera: CameraLanes, x: Lanes, y: Lanes, depth: Lanes, radius: Lanes) -> Lanes:
+    in_range = (depth >= camera.near_plane) & (depth <= FAR_PLANE) & (radius < 2e9)
     on_screen = (x + radius > 0.0) & (x - radius < camera.width) & (y + radius > 0.0) & (y - radius < camera.height)
     return where(in_range & on_screen, radius, 0.0)
 
@@ -190,7 +197,7 @@ def _axis_gradients(axis: Axis, ahead: Vector, d_plane: Lanes, d_jacobian: Vecto
 
 @inline
 def position_gradients(
-    camera: Pinhole, seen: Footprint, sums: tuple[Lanes, ...], d_jx: Vector, d_jy: Vector
+    camera: CameraLanes, seen: Footprint, sums: tuple[Lanes, ...], d_jx: Vector, d_jy: Vector
 ) -> tuple[Vector, Matrix]:
     """The gradient of the mean in camera space, and what the Jacobians add to that of the camera's rotation."""
     ahead, to_pixel = camera.rotation[2], -1 / layout.CONIC_TO_Q

@@ -10,8 +10,7 @@ import numpy as np
 
 from lpm_nerfstudio.render.cpu.jit import inline
 from lpm_nerfstudio.render.cpu.memory import Pointer, load_columns, stack_vectors, store_columns
-from lpm_nerfstudio.render.cpu.simd import Lanes, broadcast, sqrt
-from lpm_nerfstudio.render.cpu.vectors import Vector, add, dot, mix, scale
+from lpm_nerfstudio.render.cpu.simd import Lanes, Vector, add, broadcast, dot, mix, scale, sqrt
 
 MAX_DEGREE = 4
 _BASES = (MAX_DEGREE + 1) ** 2

@@ -43,7 +43,7 @@ class Parameters(NamedTuple):
     harmonics: np.ndarray
 
 
-class Shot(NamedTuple):
+class Settings(NamedTuple):
     """How the Gaussians are to be drawn."""
 
     camera: np.ndarray
@@ -55,7 +55,7 @@ class Shot(NamedTuple):
     with_depth: bool
 
 
-class SurfelShot(Shot):
+class SurfelSettings(Settings):
     """Draws them as surfels. `surfel_projection` and `surfel_blending` replace the parts of the kernels that differ."""
 
 

@@ -5,15 +5,12 @@ small enough to stay in the cache. Going down a panel, each new row is blurred a
 is blurred down to give one row of SSIM and its derivatives; and those are blurred back the same way into the gradient.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
-from lpm_nerfstudio.render.cpu.buffers import borrow
-from lpm_nerfstudio.render.cpu.jit import array, inline, kernel, routine, share, use_threads
+from lpm_nerfstudio.render.cpu.jit import Context, array, borrow, inline, kernel, routine, share, use_threads
 from lpm_nerfstudio.render.cpu.memory import Pointer, as_floats, load, row, stack_vectors, store, take_ticket
 from lpm_nerfstudio.render.cpu.simd import LANES, Lanes, broadcast, lane_numbers, where
 from lpm_nerfstudio.render.loss import SIGMA, WINDOW
@@ -194,7 +191,7 @@ class FusedLoss(torch.autograd.Function):
     """The CPU side of `photometric_loss`, for images that the window fits in."""
 
     @staticmethod
-    def forward(ctx: Any, rendered: Tensor, photograph: Tensor, ssim_weight: float) -> Tensor:
+    def forward(ctx: Context, rendered: Tensor, photograph: Tensor, ssim_weight: float) -> Tensor:
         height, width, _ = rendered.shape
         shares = (1 - ssim_weight) / (height * width * 3), ssim_weight / ((height - _REACH) * (width - _REACH) * 3)
         rows = (array(image.float().expand(height, width, 3)).reshape(height, -1) for image in (rendered, photograph))
@@ -204,5 +201,5 @@ class FusedLoss(torch.autograd.Function):
         return rendered.new_tensor(loss)
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Context, d_loss: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         return ctx.gradient if d_loss.item() == 1 else ctx.gradient * d_loss, None, None

@@ -6,9 +6,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context as TypingContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from lpm_nerfstudio.render.cpu.simd import LANES, as_vector, floats, shuffle
+from lpm_nerfstudio.render.cpu.simd import LANES, Intrinsic, as_vector, floats, shuffle
 
 Pointer = Any
 """For annotations: an address that can be indexed."""
@@ -16,7 +19,7 @@ Pointer = Any
 _INT = ir.IntType(32)
 
 
-def _row(context: Any, builder: ir.IRBuilder, kind: types.Array, array: ir.Value, index: ir.Value) -> ir.Value:
+def _row(context: BaseContext, builder: ir.IRBuilder, kind: types.Array, array: ir.Value, index: ir.Value) -> ir.Value:
     fields = context.make_array(kind)(context, builder, array)
     for size in cgutils.unpack_tuple(builder, fields.shape)[1:]:
         index = builder.mul(index, size)
@@ -28,33 +31,33 @@ def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, width
 
 
 @intrinsic
-def row(_: Any, array: Any, index: Any) -> Any:
+def row(_: TypingContext, array: types.Type, index: types.Type) -> Intrinsic:
     """The address of `array[index]`, in a contiguous array."""
 
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, values: Sequence[ir.Value]) -> ir.Value:
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[ir.Value]) -> ir.Value:
         return _row(context, builder, array, *values)
 
     return types.CPointer(array.dtype)(array, types.intp), lower
 
 
 @intrinsic
-def load(_: Any, pointer: Any, offset: Any) -> Any:
+def load(_: TypingContext, pointer: types.Type, offset: types.Type) -> Intrinsic:
     return floats(pointer, types.intp), lambda _, builder, __, values: builder.load(
         _vector_at(builder, *values), align=4
     )
 
 
 @intrinsic
-def store(_: Any, pointer: Any, offset: Any, value: Any) -> Any:
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, values: Sequence[ir.Value]) -> None:
+def store(_: TypingContext, pointer: types.Type, offset: types.Type, value: types.Type) -> Intrinsic:
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[ir.Value]) -> None:
         builder.store(as_vector(context, builder, values[2], value), _vector_at(builder, *values[:2]), align=4)
 
     return types.void(pointer, types.intp, value), lower
 
 
 def _stack(element: types.Type) -> Any:
-    def define(_: Any, count: Any) -> Any:
-        def lower(context: Any, builder: ir.IRBuilder, *_: Any) -> ir.Value:
+    def define(_: TypingContext, count: types.Type) -> Intrinsic:
+        def lower(context: BaseContext, builder: ir.IRBuilder, *_: object) -> ir.Value:
             space = cgutils.alloca_once(builder, ir.ArrayType(context.get_data_type(element), count.literal_value))
             space.align = 64
             return builder.bitcast(space, context.get_data_type(element).as_pointer())
@@ -72,7 +75,7 @@ stack_indices = _stack(types.int64)
 def _reinterpret(element: types.Type) -> Any:
     result = types.CPointer(element)
 
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, values: Sequence[ir.Value]) -> ir.Value:
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[ir.Value]) -> ir.Value:
         return builder.bitcast(values[0], context.get_value_type(result))
 
     return intrinsic(lambda _, pointer: (result(pointer), lower))
@@ -91,19 +94,23 @@ def _transpose(builder: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value]
     return vectors
 
 
-def _chosen_rows(context: Any, builder: ir.IRBuilder, kind: Any, values: Sequence[ir.Value], width: int) -> list[Any]:
+def _chosen_rows(
+    context: BaseContext, builder: ir.IRBuilder, kind: types.Array, values: Sequence[ir.Value], width: int
+) -> list[ir.Value]:
     array, indices, first, column = values[:4]
     chosen = (builder.load(builder.gep(indices, [builder.add(first, first.type(lane))])) for lane in range(LANES))
     return [_vector_at(builder, _row(context, builder, kind, array, index), column, width) for index in chosen]
 
 
 @intrinsic(prefer_literal=True)
-def load_columns(_: Any, array: Any, indices: Any, first: Any, column: Any, width: Any) -> Any:
+def load_columns(
+    _: TypingContext, array: types.Type, indices: types.Type, first: types.Type, column: types.Type, width: types.Type
+) -> Intrinsic:
     """`array[indices[first : first + 16], column : column + width]` as a tuple of columns. `width` is a constant."""
     count = width.literal_value
     result = types.UniTuple(floats, count)
 
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, values: Sequence[ir.Value]) -> ir.Value:
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[ir.Value]) -> ir.Value:
         rows = [builder.load(address, align=4) for address in _chosen_rows(context, builder, array, values, count)]
         padded = [
             shuffle(builder, short, short.type(ir.Undefined), [min(i, count) for i in range(LANES)]) for short in rows
@@ -114,10 +121,12 @@ def load_columns(_: Any, array: Any, indices: Any, first: Any, column: Any, widt
 
 
 @intrinsic
-def store_columns(_: Any, array: Any, indices: Any, first: Any, column: Any, columns: Any) -> Any:
+def store_columns(
+    _: TypingContext, array: types.Type, indices: types.Type, first: types.Type, column: types.Type, columns: types.Type
+) -> Intrinsic:
     """The inverse of `load_columns`. Of lanes that share a row, the first wins."""
 
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, values: Sequence[ir.Value]) -> None:
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[ir.Value]) -> None:
         vectors = cgutils.unpack_tuple(builder, values[4])
         rows = _transpose(builder, vectors + [vectors[0].type(ir.Undefined)] * (LANES - len(vectors)))
         addresses = _chosen_rows(context, builder, array, values, len(vectors))
@@ -128,8 +137,8 @@ def store_columns(_: Any, array: Any, indices: Any, first: Any, column: Any, col
 
 
 @intrinsic
-def prefetch(_: Any, pointer: Any) -> Any:
-    def lower(_: Any, builder: ir.IRBuilder, __: Any, values: Sequence[ir.Value]) -> None:
+def prefetch(_: TypingContext, pointer: types.Type) -> Intrinsic:
+    def lower(_: BaseContext, builder: ir.IRBuilder, __: Signature, values: Sequence[ir.Value]) -> None:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [builder.bitcast(values[0], cgutils.voidptr_t), _INT(0), _INT(3), _INT(1)])
@@ -138,13 +147,13 @@ def prefetch(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def take_ticket(_: Any, counter: Any, thread: Any) -> Any:
+def take_ticket(_: TypingContext, counter: types.Type, thread: types.Type) -> Intrinsic:
     """Adds one to the first element of an array that threads share, and returns what it held.
 
     `thread` is the `prange` index. Without it numba may hoist the call out of the loop.
     """
 
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, values: Sequence[ir.Value]) -> ir.Value:
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[ir.Value]) -> ir.Value:
         address = context.make_array(counter)(context, builder, values[0]).data
         return builder.atomic_rmw("add", address, context.get_constant(counter.dtype, 1), "monotonic")
 

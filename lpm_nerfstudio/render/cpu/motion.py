@@ -1,14 +1,13 @@
 """Cubic paths and steady turns, in one pass over memory each way."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
-from lpm_nerfstudio.render.cpu.buffers import borrow
-from lpm_nerfstudio.render.cpu.jit import array, inline, kernel, share, use_threads
+from lpm_nerfstudio.render.cpu.jit import Context, array, borrow, inline, kernel, share, use_threads
 from lpm_nerfstudio.render.cpu.memory import row
 
 Arrays = tuple[np.ndarray, ...]
@@ -59,7 +58,7 @@ def _differentiate(threads: int, inputs: Arrays, outputs: Arrays) -> None:
         _differentiate_share(np.int64(task), threads, inputs, outputs)
 
 
-def _run(function: Any, tensors: tuple[Tensor, ...], widths: dict[str, int]) -> tuple[Tensor, ...]:
+def _run(function: Callable[..., None], tensors: tuple[Tensor, ...], widths: dict[str, int]) -> tuple[Tensor, ...]:
     """The kernels check no bounds, so every shape is checked here."""
     count = len(tensors[0])
     inputs = tuple(array(tensor).reshape(count, width) for tensor, width in zip(tensors, _WIDTHS, strict=True))
@@ -72,11 +71,11 @@ class Advance(torch.autograd.Function):
     """The CPU side of `lpm_nerfstudio.render.motion.advance`."""
 
     @staticmethod
-    def forward(ctx: Any, means: Tensor, quats: Tensor, *motion: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Context, means: Tensor, quats: Tensor, *motion: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*motion)
         return _run(_advance, (means, quats, *motion), {"moved": 3, "turned": 4})
 
     @staticmethod
-    def backward(ctx: Any, d_moved: Tensor, d_turned: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Context, d_moved: Tensor, d_turned: Tensor) -> tuple[Tensor, ...]:
         widths = {"d_motions": 9, "d_spins": 4, "d_ages": 1}
         return d_moved, d_turned, *_run(_differentiate, (d_moved, d_turned, *ctx.saved_tensors), widths)

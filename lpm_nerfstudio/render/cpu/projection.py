@@ -4,9 +4,9 @@ import numpy as np
 from numba import prange
 
 from lpm_nerfstudio.render.cpu import binning, geometry, harmonics, layout
-from lpm_nerfstudio.render.cpu.geometry import Pinhole, Quaternion
+from lpm_nerfstudio.render.cpu.geometry import CameraLanes, Quaternion
 from lpm_nerfstudio.render.cpu.jit import inline, kernel, replaceable, routine, share
-from lpm_nerfstudio.render.cpu.layout import Parameters, Shot, Sums
+from lpm_nerfstudio.render.cpu.layout import Parameters, Settings, Sums
 from lpm_nerfstudio.render.cpu.memory import (
     Pointer,
     as_integers,
@@ -21,6 +21,10 @@ from lpm_nerfstudio.render.cpu.memory import (
 from lpm_nerfstudio.render.cpu.simd import (
     LANES,
     Lanes,
+    Matrix,
+    Vector,
+    add,
+    apply_transposed,
     broadcast,
     ceil,
     clamp,
@@ -28,10 +32,11 @@ from lpm_nerfstudio.render.cpu.simd import (
     log2,
     maximum,
     minimum,
+    mix,
+    scale,
     sqrt,
     where,
 )
-from lpm_nerfstudio.render.cpu.vectors import Matrix, Vector, add, apply_transposed, mix, scale
 
 _BATCH = 256  # Gaussians taken through all stages together, while they are in the cache
 _PADDED_BATCH = _BATCH + LANES
@@ -62,11 +67,13 @@ def load_shape(gaussians: Parameters, ids: Pointer, at: int) -> Shape:
 
 
 @replaceable
-def place(shot: Shot, gaussians: Parameters, camera: Pinhole, ids: Pointer, at: int, splats: np.ndarray) -> None:
+def place(
+    settings: Settings, gaussians: Parameters, camera: CameraLanes, ids: Pointer, at: int, splats: np.ndarray
+) -> None:
     mean, quaternion, scales = load_shape(gaussians, ids, at)
     seen = geometry.footprint(camera, mean, quaternion, scales)
     (opacity,) = load_columns(gaussians.opacities, ids, at, 0, 1)
-    if shot.antialiased:
+    if settings.antialiased:
         opacity *= geometry.compensation(seen)
     x, y = geometry.pixel(camera, seen)
     radius, log_opacity = geometry.screen_radius(camera, seen), log2(opacity)
@@ -79,7 +86,7 @@ def place(shot: Shot, gaussians: Parameters, camera: Pinhole, ids: Pointer, at: 
 
 
 @inline
-def _colour(gaussians: Parameters, camera: Pinhole, degree: int, ids: Pointer, at: int, splats: np.ndarray) -> None:
+def _colour(gaussians: Parameters, camera: CameraLanes, degree: int, ids: Pointer, at: int, splats: np.ndarray) -> None:
     offset = add(load_columns(gaussians.means, ids, at, 0, 3), scale(camera.centre, broadcast(-1.0)))
     base = load_columns(gaussians.base_colours, ids, at, 0, 3)
     red, green, blue = harmonics.shade(offset, degree, base, gaussians.harmonics, ids, at)
@@ -88,9 +95,9 @@ def _colour(gaussians: Parameters, camera: Pinhole, degree: int, ids: Pointer, a
 
 @routine
 def _project_share(
-    task: int, gaussians: Parameters, shot: Shot, splats: np.ndarray, radii: np.ndarray, counts: np.ndarray
+    task: int, gaussians: Parameters, settings: Settings, splats: np.ndarray, radii: np.ndarray, counts: np.ndarray
 ) -> None:
-    camera, ids = geometry.unpack_camera(shot.camera), stack_indices(_PADDED_BATCH)
+    camera, ids = geometry.unpack_camera(settings.camera), stack_indices(_PADDED_BATCH)
     first, end = share(len(splats), task, len(counts))
     for start in range(first, end, _BATCH):
         size = min(_BATCH, end - start)
@@ -98,7 +105,7 @@ def _project_share(
             ids[at] = start + at
         _pad(ids, size)
         for at in range(0, size, LANES):
-            place(shot, gaussians, camera, ids, at, splats)
+            place(settings, gaussians, camera, ids, at, splats)
         drawn = 0
         for index in range(start, start + size):
             row(radii, index)[0] = row(splats, index)[layout.RADIUS]
@@ -106,17 +113,19 @@ def _project_share(
             drawn += row(splats, index)[layout.ROWS] > 0
         _pad(ids, drawn)
         for at in range(0, drawn, LANES):
-            _colour(gaussians, camera, shot.degree, ids, at, splats)
+            _colour(gaussians, camera, settings.degree, ids, at, splats)
         for at in range(drawn):
             binning.mark_box(row(splats, ids[at]), counts, task)
     binning.count_marks(counts, task)
 
 
 @kernel
-def project(gaussians: Parameters, shot: Shot, splats: np.ndarray, radii: np.ndarray, counts: np.ndarray) -> None:
+def project(
+    gaussians: Parameters, settings: Settings, splats: np.ndarray, radii: np.ndarray, counts: np.ndarray
+) -> None:
     """Fills `splats` and `radii`. Each task counts its share into tiles, in its own zeroed plane of `counts`."""
     for task in prange(len(counts)):
-        _project_share(np.int64(task), gaussians, shot, splats, radii, counts)
+        _project_share(np.int64(task), gaussians, settings, splats, radii, counts)
 
 
 @inline
@@ -133,12 +142,12 @@ def _gather(splat: Pointer, slot: int, sums: Sums, column: int) -> bool:
 
 @replaceable
 def chain_rule(
-    shot: Shot, camera: Pinhole, shape: Shape, sums: np.ndarray, slots: Pointer, at: int
+    settings: Settings, camera: CameraLanes, shape: Shape, sums: np.ndarray, slots: Pointer, at: int
 ) -> tuple[Quaternion, Vector, Vector, Matrix]:
     """The gradients of the quaternion, the scales and the mean in camera space, and the shape's in the rotation's."""
     (mean, quaternion, scales), columns = shape, load_columns(sums, slots, at, 0, 10)
     seen = geometry.footprint(camera, mean, quaternion, scales)
-    d_a, d_b = geometry.spread_gradients(seen, columns, shot.antialiased)
+    d_a, d_b = geometry.spread_gradients(seen, columns, settings.antialiased)
     d_quaternion, d_scales, d_jx, d_jy = geometry.shape_gradients(seen, quaternion, scales, d_a, d_b)
     d_position, d_rotation = geometry.position_gradients(camera, seen, columns, d_jx, d_jy)
     return d_quaternion, d_scales, d_position, d_rotation
@@ -147,8 +156,8 @@ def chain_rule(
 @inline
 def _differentiate(
     gaussians: Parameters,
-    camera: Pinhole,
-    shot: Shot,
+    camera: CameraLanes,
+    settings: Settings,
     splats: np.ndarray,
     all_sums: np.ndarray,
     slots: Pointer,
@@ -159,7 +168,7 @@ def _differentiate(
     """Stores sixteen Gaussians' gradients, and returns their shares in that of the camera, laid out as it is packed."""
     shape = load_shape(gaussians, ids, at)
     mean, sums = shape[0], load_columns(all_sums, slots, at, 0, 10)
-    d_quaternion, d_scales, d_position, d_rotation = chain_rule(shot, camera, shape, all_sums, slots, at)
+    d_quaternion, d_scales, d_position, d_rotation = chain_rule(settings, camera, shape, all_sums, slots, at)
 
     red, green, blue = load_columns(splats, ids, at, layout.RED, 3)
     d_colour = (
@@ -170,7 +179,7 @@ def _differentiate(
     one, minus_one = broadcast(1.0), broadcast(-1.0)
     offset = mix(mean, one, camera.centre, minus_one)
     d_base, d_offset = harmonics.shade_backward(
-        offset, shot.degree, d_colour, gaussians.harmonics, gradients.harmonics, ids, at
+        offset, settings.degree, d_colour, gaussians.harmonics, gradients.harmonics, ids, at
     )
 
     store_columns(gradients.means, ids, at, 0, add(apply_transposed(camera.rotation, d_position), d_offset))
@@ -209,14 +218,14 @@ def _report(sums: Pointer, screen: np.ndarray, index: int) -> None:
 def _project_batch_backward(
     batch: int,
     gaussians: Parameters,
-    shot: Shot,
+    settings: Settings,
     splats: np.ndarray,
     sums: Sums,
     gradients: Parameters,
     screen: np.ndarray,
     d_camera: np.ndarray,
 ) -> None:
-    camera = geometry.unpack_camera(shot.camera)
+    camera = geometry.unpack_camera(settings.camera)
     ids, slots = stack_indices(_PADDED_BATCH), stack_indices(_PADDED_BATCH)
     start = batch * _BATCH
     size, touched = min(_BATCH, len(splats) - start), 0
@@ -238,7 +247,7 @@ def _project_batch_backward(
     _pad(ids, touched)
     _pad(slots, touched)
     for at in range(0, touched, LANES):
-        camera_shares = _differentiate(gaussians, camera, shot, splats, sums.rows, slots, ids, at, gradients)
+        camera_shares = _differentiate(gaussians, camera, settings, splats, sums.rows, slots, ids, at, gradients)
         if len(d_camera):
             store_columns(d_camera, ids, at, 0, camera_shares)
 
@@ -247,7 +256,7 @@ def _project_batch_backward(
 def project_backward(
     threads: int,
     gaussians: Parameters,
-    shot: Shot,
+    settings: Settings,
     splats: np.ndarray,
     sums: Sums,
     gradients: Parameters,
@@ -264,5 +273,5 @@ def project_backward(
     for thread in prange(threads):
         batch = take_ticket(tickets, thread)
         while batch * _BATCH < len(splats):
-            _project_batch_backward(batch, gaussians, shot, splats, sums, gradients, screen, d_camera)
+            _project_batch_backward(batch, gaussians, settings, splats, sums, gradients, screen, d_camera)
             batch = take_ticket(tickets, thread)

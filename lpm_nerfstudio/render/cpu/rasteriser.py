@@ -1,7 +1,6 @@
 """Runs the rasteriser's kernels in order, as one autograd function."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +16,9 @@ from lpm_nerfstudio.render.cpu import (  # noqa: F401  They register their parts
     surfel_blending,
     surfel_projection,
 )
-from lpm_nerfstudio.render.cpu.buffers import borrow, borrow_zeros
-from lpm_nerfstudio.render.cpu.jit import array, use_threads
-from lpm_nerfstudio.render.cpu.layout import Images, Parameters, Shot, Sums, SurfelShot, Tiles
-from lpm_nerfstudio.render.types import Gaussians, Rendering, Request, Surface
+from lpm_nerfstudio.render.cpu.jit import Context, array, borrow, borrow_zeros, use_threads
+from lpm_nerfstudio.render.cpu.layout import Images, Parameters, Settings, Sums, SurfelSettings, Tiles
+from lpm_nerfstudio.render.types import Gaussians, Info, Rendering, Request, Surface
 
 _NO_IMAGE, _NO_PLANES = np.empty((0, 1), np.float32), np.empty((0, 0, 1), np.float32)
 
@@ -30,7 +28,7 @@ class _Frame:
     """A forward pass, with all that the backward pass needs."""
 
     gaussians: Parameters
-    shot: Shot
+    settings: Settings
     splats: np.ndarray
     radii: np.ndarray
     tiles: Tiles
@@ -43,13 +41,13 @@ def _parameters(tensors: tuple[Tensor, ...] | list[Tensor]) -> Parameters:
     return Parameters(*(array(tensor).reshape(count, width) for tensor, width in zip(tensors, widths, strict=True)))
 
 
-def _draw(gaussians: Parameters, shot: Shot) -> _Frame:
+def _draw(gaussians: Parameters, settings: Settings) -> _Frame:
     threads, count = use_threads(), len(gaussians.means)
-    fields, planes = (32, blending.MOST_PLANES) if isinstance(shot, SurfelShot) else (16, 1)
-    rows, columns = -(-shot.height // layout.TILE), -(-shot.width // layout.TILE)
+    fields, planes = (32, blending.MOST_PLANES) if isinstance(settings, SurfelSettings) else (16, 1)
+    rows, columns = -(-settings.height // layout.TILE), -(-settings.width // layout.TILE)
     splats, radii = borrow("splats", count, fields), borrow("radii", count, dtype=np.int32)
     counts = np.zeros((threads, rows + 1, columns + 1), np.int32)
-    projection.project(gaussians, shot, splats, radii, counts)
+    projection.project(gaussians, settings, splats, radii, counts)
 
     entries, lists = int(counts.sum(dtype=np.int64)), rows * columns
     if entries + 1 >= 2**32:
@@ -62,11 +60,11 @@ def _draw(gaussians: Parameters, shot: Shot) -> _Frame:
     )
     binning.fill(splats, counts, tiles)
 
-    pixels = shot.width * shot.height
-    depth = borrow("planes", planes, pixels, 1) if shot.with_depth else _NO_PLANES
+    pixels = settings.width * settings.height
+    depth = borrow("planes", planes, pixels, 1) if settings.with_depth else _NO_PLANES
     images = Images(borrow("colour", pixels, 3), borrow("alpha", pixels, 1), depth)
-    blending.blend(threads, splats, tiles, shot, images)
-    return _Frame(gaussians, shot, splats, radii, tiles, images)
+    blending.blend(threads, splats, tiles, settings, images)
+    return _Frame(gaussians, settings, splats, radii, tiles, images)
 
 
 def _camera_gradient(world_to_camera: Tensor, shares: np.ndarray) -> Tensor:
@@ -77,7 +75,7 @@ def _camera_gradient(world_to_camera: Tensor, shares: np.ndarray) -> Tensor:
     return gradient
 
 
-def _report(screen: Tensor, info: dict[str, Any]) -> None:
+def _report(screen: Tensor, info: Info) -> None:
     info["means2d"].grad, info["means2d"].absgrad = screen[:2].T[None], screen[2:4].T[None]
     if "coverage" in info:
         info["coverage"].copy_(screen[4])
@@ -87,8 +85,8 @@ class _Rasterise(torch.autograd.Function):
     """Ties a frame that has been drawn to the tensors it was drawn from."""
 
     @staticmethod
-    def forward(ctx: Any, frame: _Frame, info: dict[str, Any], *inputs: Tensor) -> tuple[Tensor, ...]:
-        size = frame.shot.height, frame.shot.width
+    def forward(ctx: Context, frame: _Frame, info: Info, *inputs: Tensor) -> tuple[Tensor, ...]:
+        size = frame.settings.height, frame.settings.width
         images = tuple(torch.from_numpy(x.reshape(*x.shape[:-2], *size, x.shape[-1])) for x in frame.images)
         ctx.frame, ctx.info = frame, info
         ctx.set_materialize_grads(False)
@@ -96,7 +94,9 @@ class _Rasterise(torch.autograd.Function):
         return images
 
     @staticmethod
-    def backward(ctx: Any, d_colour: Tensor | None, d_alpha: Tensor | None, d_planes: Tensor | None) -> tuple[Any, ...]:
+    def backward(
+        ctx: Context, d_colour: Tensor | None, d_alpha: Tensor | None, d_planes: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         frame, (world_to_camera, *parameters, colour, _, _) = ctx.frame, ctx.saved_tensors
         threads, count, entries = use_threads(), len(frame.splats), len(frame.tiles.entries)
         gradients = Images(
@@ -107,14 +107,16 @@ class _Rasterise(torch.autograd.Function):
         fields = frame.splats.shape[1] if len(gradients.planes) else 16
         sums = Sums(borrow("sums", entries + 1, fields), borrow_zeros("written", entries + 1, dtype=np.uint8))
         sums.rows[0] = 0
-        blending.blend_backward(threads, frame.splats, frame.tiles, frame.shot, frame.images, gradients, sums)
+        blending.blend_backward(threads, frame.splats, frame.tiles, frame.settings, frame.images, gradients, sums)
 
         d_gaussians = Parameters(*(borrow(name, *rows.shape) for name, rows in frame.gaussians._asdict().items()))
         moves_camera = ctx.needs_input_grad[2]
-        screen = borrow("screen", 0 if isinstance(frame.shot, SurfelShot) else 4 + ("coverage" in ctx.info), count)
+        screen = borrow(
+            "screen", 0 if isinstance(frame.settings, SurfelSettings) else 4 + ("coverage" in ctx.info), count
+        )
         shares = borrow("camera", count if moves_camera else 0, 15)
         projection.project_backward(
-            threads, frame.gaussians, frame.shot, frame.splats, sums, d_gaussians, screen, shares
+            threads, frame.gaussians, frame.settings, frame.splats, sums, d_gaussians, screen, shares
         )
         if len(screen):
             _report(torch.from_numpy(screen), ctx.info)
@@ -125,19 +127,19 @@ class _Rasterise(torch.autograd.Function):
         return None, None, _camera_gradient(world_to_camera, shares) if moves_camera else None, *d_parameters
 
 
-def _render(gaussians: Gaussians, request: Request, kind: type[Shot]) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
+def _render(gaussians: Gaussians, request: Request, kind: type[Settings]) -> tuple[Tensor, Tensor, Tensor, Info]:
     world_to_camera, degree, size = request.world_to_camera, request.sh_degree, (request.width, request.height)
     if not 0 <= degree <= harmonics.MAX_DEGREE or gaussians.harmonics.shape[1] < degree * (degree + 2):
         raise ValueError(f"{gaussians.harmonics.shape[1]} coefficients cannot be drawn at degree {degree}")
     tensors = tuple(vars(gaussians).values())
-    camera = geometry.pack_camera(array(world_to_camera), array(request.intrinsics), *size, request.blur)
+    camera = geometry.pack_camera(request)
     background = array(request.background.float()).reshape(3)
     frame = _draw(
         _parameters(tensors), kind(camera, *size, background, degree, request.antialiased, request.with_depth)
     )
 
     is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (world_to_camera, *tensors))
-    first = layout.LOW_PASS_X if kind is SurfelShot else layout.X
+    first = layout.LOW_PASS_X if kind is SurfelSettings else layout.X
     info = {
         "means2d": torch.from_numpy(frame.splats[None, :, first : first + 2]).requires_grad_(is_trained),
         "radii": torch.from_numpy(frame.radii[None]),
@@ -154,12 +156,12 @@ def _render(gaussians: Gaussians, request: Request, kind: type[Shot]) -> tuple[T
 
 
 def draw_gaussians(gaussians: Gaussians, request: Request) -> Rendering:
-    colour, alpha, planes, info = _render(gaussians, request, Shot)
+    colour, alpha, planes, info = _render(gaussians, request, Settings)
     return Rendering(colour, alpha, planes.squeeze(0) / alpha.clamp(min=1e-10) if request.with_depth else None, info)
 
 
 def draw_surfels(gaussians: Gaussians, request: Request) -> Rendering:
-    colour, alpha, planes, info = _render(gaussians, request, SurfelShot)
+    colour, alpha, planes, info = _render(gaussians, request, SurfelSettings)
     if not request.with_depth:
         return Rendering(colour, alpha, None, info)
     surface = Surface(*planes.squeeze(-1))

@@ -1,4 +1,4 @@
-"""A numba type for sixteen floats, with ordinary arithmetic.
+"""A numba type for sixteen floats, with ordinary arithmetic, and 3D vectors made of three of them.
 
 It is LLVM's `<16 x float>`, so code that uses it is vector code by construction: one register on AVX-512, two on
 AVX2, four on NEON. Scalars broadcast, and comparisons give masks.
@@ -11,6 +11,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Context as TypingContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from lpm_nerfstudio.render.cpu.jit import inline
@@ -19,6 +23,10 @@ LANES = 16
 
 Lanes = Any
 """For annotations: sixteen floats, or a mask over them."""
+Vector = tuple[Lanes, Lanes, Lanes]
+Matrix = tuple[Vector, Vector, Vector]
+Intrinsic = tuple[Signature, Callable[..., ir.Value | None]]
+"""What the definition of an intrinsic returns: its types, and a function that emits its code."""
 
 _INT = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -35,7 +43,7 @@ class VectorType(types.Type):
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: VectorType) -> None:
+    def __init__(self, manager: DataModelManager, vector: VectorType) -> None:
         super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), LANES))
 
 
@@ -47,7 +55,7 @@ def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Seq
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(lanes)), list(lanes)))
 
 
-def as_vector(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: types.Type) -> ir.Value:
+def as_vector(context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: types.Type) -> ir.Value:
     if isinstance(kind, VectorType):
         return value
     first = builder.insert_element(_FLOATS(ir.Undefined), context.cast(builder, value, kind, types.float32), _INT(0))
@@ -55,13 +63,17 @@ def as_vector(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: types.
 
 
 def _lower(emit: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> ir.Value:
+    def lower(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         return emit(builder, *(as_vector(context, builder, *pair) for pair in zip(values, signature.args, strict=True)))
 
     return lower
 
 
-def _define_binary(function: Any, emit: Callable[..., ir.Value], operand: VectorType, result: VectorType) -> None:
+def _define_binary(
+    function: Callable[..., object], emit: Callable[..., ir.Value], operand: VectorType, result: VectorType
+) -> None:
     def typer(left: types.Type, right: types.Type) -> VectorType | None:
         return result if operand in (left, right) else None
 
@@ -70,7 +82,7 @@ def _define_binary(function: Any, emit: Callable[..., ir.Value], operand: Vector
         lower_builtin(function, *operands)(_lower(emit))
 
 
-def _define_unary(function: Any, emit: Callable[..., ir.Value]) -> None:
+def _define_unary(function: Callable[..., object], emit: Callable[..., ir.Value]) -> None:
     type_callable(function)(lambda _: lambda value: floats if value == floats else None)
     lower_builtin(function, VectorType)(_lower(emit))
 
@@ -139,18 +151,18 @@ _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float's lo
 
 
 @intrinsic
-def where(_: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
+def where(_: TypingContext, condition: types.Type, chosen: types.Type, otherwise: types.Type) -> Intrinsic:
     return floats(condition, chosen, otherwise), _lower(ir.IRBuilder.select)
 
 
 @intrinsic
-def bits(_: Any, condition: Any) -> Any:
+def bits(_: TypingContext, condition: types.Type) -> Intrinsic:
     """A mask as an integer, lane 0 in the lowest bit."""
     return types.int64(condition), _lower(lambda b, value: b.zext(b.bitcast(value, ir.IntType(LANES)), ir.IntType(64)))
 
 
 @intrinsic
-def lane_numbers(_: Any) -> Any:
+def lane_numbers(_: TypingContext) -> Intrinsic:
     return floats(), _lower(lambda _: _FLOATS([float(lane) for lane in range(LANES)]))
 
 
@@ -165,7 +177,7 @@ def _fold(builder: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
 
 
 @intrinsic
-def totals(_: Any, vectors: Any) -> Any:
+def totals(_: TypingContext, vectors: types.Type) -> Intrinsic:
     """The sums of a tuple of up to sixteen vectors, one a lane. Far cheaper than summing each."""
     return floats(vectors), lambda _, builder, __, values: _fold(builder, *cgutils.unpack_tuple(builder, values[0]))
 
@@ -191,3 +203,43 @@ def log2(x: Lanes) -> Lanes:
     mantissa = _scale_by_power_of_two(x, _ROUNDER - exponent)
     t = (mantissa - 1.0) / (mantissa + 1.0)
     return exponent + t * (2.88539008 + t * t * (0.96179669 + t * t * (0.57707802 + t * t * 0.41219858)))
+
+
+@inline
+def add(a: Vector, b: Vector) -> Vector:
+    return a[0] + b[0], a[1] + b[1], a[2] + b[2]
+
+
+@inline
+def scale(a: Vector, factor: Lanes) -> Vector:
+    return a[0] * factor, a[1] * factor, a[2] * factor
+
+
+@inline
+def multiply(a: Vector, b: Vector) -> Vector:
+    return a[0] * b[0], a[1] * b[1], a[2] * b[2]
+
+
+@inline
+def mix(a: Vector, of_a: Lanes, b: Vector, of_b: Lanes) -> Vector:
+    return a[0] * of_a + b[0] * of_b, a[1] * of_a + b[1] * of_b, a[2] * of_a + b[2] * of_b
+
+
+@inline
+def dot(a: Vector, b: Vector) -> Lanes:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+@inline
+def cross(a: Vector, b: Vector) -> Vector:
+    return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
+
+
+@inline
+def apply(rows: Matrix, a: Vector) -> Vector:
+    return dot(rows[0], a), dot(rows[1], a), dot(rows[2], a)
+
+
+@inline
+def apply_transposed(rows: Matrix, a: Vector) -> Vector:
+    return add(mix(rows[0], a[0], rows[1], a[1]), scale(rows[2], a[2]))

@@ -7,10 +7,9 @@ squared distance on screen, a low-pass that keeps a surfel from falling between 
 from lpm_nerfstudio.render.cpu import blending, layout
 from lpm_nerfstudio.render.cpu.blending import PLANES, colour_in, cover, log_alpha_gradient, next_block, paint, triple
 from lpm_nerfstudio.render.cpu.jit import inline
-from lpm_nerfstudio.render.cpu.layout import SurfelShot
+from lpm_nerfstudio.render.cpu.layout import SurfelSettings
 from lpm_nerfstudio.render.cpu.memory import Pointer, store
-from lpm_nerfstudio.render.cpu.simd import LANES, Lanes, broadcast, minimum, totals, where
-from lpm_nerfstudio.render.cpu.vectors import add, dot, scale
+from lpm_nerfstudio.render.cpu.simd import LANES, Lanes, add, broadcast, dot, minimum, scale, totals, where
 
 _NORMAL_X, _NORMAL_Y, _NORMAL_Z, _NEARNESS, _SQUARED, _MEDIAN = range(PLANES, PLANES + blending.MOST_PLANES)
 
@@ -35,15 +34,15 @@ def _nearness(splat: Pointer, ex: Lanes, ey: Lanes) -> Lanes:
     return splat[layout.NEARNESS] + splat[layout.NEARNESS + 1] * ex + splat[layout.NEARNESS + 2] * ey
 
 
-@blending.blend_splat.register(SurfelShot)
-def _blend_surfel(shot: SurfelShot, splat: Pointer, blocks: int, state: Pointer) -> None:
+@blending.blend_splat.register(SurfelSettings)
+def _blend_surfel(settings: SurfelSettings, splat: Pointer, blocks: int, state: Pointer) -> None:
     colour = triple(splat, layout.RED)
     while blocks:
         blocks, at, x, y = next_block(blocks, state)
         alpha, transmittance = cover(splat[layout.LOG_OPACITY] - layout.CONIC_TO_Q * _meet(splat, x, y)[0], state, at)
         weight = alpha * transmittance
         paint(colour, weight, state, at)
-        if shot.with_depth:
+        if settings.with_depth:
             ex, ey = _offset(splat, layout.CENTRE_X, x, y)
             nearness = _nearness(splat, ex, ey)
             for axis in range(3):
@@ -53,9 +52,9 @@ def _blend_surfel(shot: SurfelShot, splat: Pointer, blocks: int, state: Pointer)
             state[at + _MEDIAN] = where((alpha > 0.0) & (transmittance > 0.5), nearness, state[at + _MEDIAN])
 
 
-@blending.unblend_splat.register(SurfelShot)
+@blending.unblend_splat.register(SurfelSettings)
 def _unblend_surfel(
-    shot: SurfelShot, splat: Pointer, blocks: int, with_depth: bool, state: Pointer, sums: Pointer
+    settings: SurfelSettings, splat: Pointer, blocks: int, with_depth: bool, state: Pointer, sums: Pointer
 ) -> None:
     """With v the gradient of log(alpha) and p = v s × the factor, the sums are those that `_chain_rule` names."""
     colour = triple(splat, layout.RED)

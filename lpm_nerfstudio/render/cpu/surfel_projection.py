@@ -9,13 +9,31 @@ from typing import NamedTuple
 import numpy as np
 
 from lpm_nerfstudio.render.cpu import geometry, layout, projection
-from lpm_nerfstudio.render.cpu.geometry import Pinhole, Quaternion
+from lpm_nerfstudio.render.cpu.geometry import CameraLanes, Quaternion
 from lpm_nerfstudio.render.cpu.jit import inline
-from lpm_nerfstudio.render.cpu.layout import Parameters, SurfelShot
+from lpm_nerfstudio.render.cpu.layout import Parameters, SurfelSettings
 from lpm_nerfstudio.render.cpu.memory import Pointer, load_columns, store_columns
 from lpm_nerfstudio.render.cpu.projection import Shape, load_shape, tile_span
-from lpm_nerfstudio.render.cpu.simd import LANES, Lanes, broadcast, ceil, log2, maximum, minimum, sqrt, where
-from lpm_nerfstudio.render.cpu.vectors import Matrix, Vector, add, apply, apply_transposed, cross, dot, mix, scale
+from lpm_nerfstudio.render.cpu.simd import (
+    LANES,
+    Lanes,
+    Matrix,
+    Vector,
+    add,
+    apply,
+    apply_transposed,
+    broadcast,
+    ceil,
+    cross,
+    dot,
+    log2,
+    maximum,
+    minimum,
+    mix,
+    scale,
+    sqrt,
+    where,
+)
 from lpm_nerfstudio.render.types import LEAST_FACING
 
 _EVERYWHERE = 1e12  # square pixels
@@ -38,7 +56,7 @@ class Disc(NamedTuple):
 
 
 @inline
-def _disc(camera: Pinhole, shape: Shape) -> Disc:
+def _disc(camera: CameraLanes, shape: Shape) -> Disc:
     mean, quaternion, scales = shape
     centre, axes = add(apply(camera.rotation, mean), camera.translation), geometry.axes_of(quaternion)
     u, v, normal = apply(camera.rotation, axes[0]), apply(camera.rotation, axes[1]), apply(camera.rotation, axes[2])
@@ -81,12 +99,14 @@ def _bounds(disc: Disc, level: Lanes) -> tuple[Lanes, Lanes, Vector]:
 
 
 @inline
-def _slopes(camera: Pinhole, disc: Disc) -> tuple[Lanes, Lanes]:
+def _slopes(camera: CameraLanes, disc: Disc) -> tuple[Lanes, Lanes]:
     return disc.axes[2][0] / (camera.fx * disc.facing), disc.axes[2][1] / (camera.fy * disc.facing)
 
 
-@projection.place.register(SurfelShot)
-def _place(shot: SurfelShot, gaussians: Parameters, camera: Pinhole, ids: Pointer, at: int, splats: np.ndarray) -> None:
+@projection.place.register(SurfelSettings)
+def _place(
+    settings: SurfelSettings, gaussians: Parameters, camera: CameraLanes, ids: Pointer, at: int, splats: np.ndarray
+) -> None:
     disc, (opacity,) = _disc(camera, load_shape(gaussians, ids, at)), load_columns(gaussians.opacities, ids, at, 0, 1)
     x, y = disc.lens[0][0] * disc.centre[0] + camera.cx, disc.lens[1][1] * disc.centre[1] + camera.cy
     # gsplat centres its square of tiles, and the low-pass, on the outline at one standard deviation.
@@ -129,7 +149,7 @@ def _screen_gradients(disc: Disc, sums: tuple[Lanes, ...]) -> tuple[Lanes, Lanes
 
 
 @inline
-def _plane_gradients(camera: Pinhole, disc: Disc, d_nearness: Vector) -> tuple[Vector, Vector]:
+def _plane_gradients(camera: CameraLanes, disc: Disc, d_nearness: Vector) -> tuple[Vector, Vector]:
     """What nearness and its slopes add to the gradients of the centre and the normal."""
     (slope_x, slope_y), centre, normal = _slopes(camera, disc), disc.centre, disc.axes[2]
     d_facing = -(d_nearness[1] * slope_x + d_nearness[2] * slope_y) / disc.facing
@@ -140,9 +160,9 @@ def _plane_gradients(camera: Pinhole, disc: Disc, d_nearness: Vector) -> tuple[V
     return d_centre, add(d_normal, scale(centre, d_free))
 
 
-@projection.chain_rule.register(SurfelShot)
+@projection.chain_rule.register(SurfelSettings)
 def _chain_rule(
-    shot: SurfelShot, camera: Pinhole, shape: Shape, sums: np.ndarray, slots: Pointer, at: int
+    settings: SurfelSettings, camera: CameraLanes, shape: Shape, sums: np.ndarray, slots: Pointer, at: int
 ) -> tuple[Quaternion, Vector, Vector, Matrix]:
     disc, columns, (_, quaternion, scales) = _disc(camera, shape), load_columns(sums, slots, at, 0, 16), shape
     d_x, d_y, d_jx, d_jy, d_k = _screen_gradients(disc, columns)
