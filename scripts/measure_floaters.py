@@ -13,7 +13,8 @@ import torch
 from lpm_nerfstudio.bench.commands import Training
 from lpm_nerfstudio.bench.markdown import table
 from lpm_nerfstudio.demo import room
-from lpm_nerfstudio.export.run import Run
+from lpm_nerfstudio.export.coordinates import to_capture
+from lpm_nerfstudio.plugin.stored_run import StoredRun
 from lpm_nerfstudio.render.rasterise import rasterise
 
 WITHOUT_LPM = "--pipeline.model.lpm.enabled", "False"
@@ -28,8 +29,8 @@ MARGIN = 0.25
 
 def errors(config: Path) -> list[float]:
     """Over the held-out pixels: the opacity of the floaters alone, and the relative error of depth on each part."""
-    run, haze, misses, parts = Run(config), [], [], []
-    frame, views, gaussians = run.capture_frame, run.held_out.views, run.splats.activated()
+    run, haze, misses, parts = StoredRun(config), [], [], []
+    frame, views, gaussians = to_capture(run), run.held_out.views, run.gaussians
     floats = torch.tensor(room.clearance(frame.points(gaussians.means).numpy().T) > MARGIN)
     floaters = replace(gaussians, opacities=gaussians.opacities * floats)
     for index in range(len(views)):

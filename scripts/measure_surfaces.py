@@ -16,7 +16,8 @@ from lpm_nerfstudio.bench.markdown import table
 from lpm_nerfstudio.cli.mesh import Mesh
 from lpm_nerfstudio.demo.scene import write_scene
 from lpm_nerfstudio.demo.truth import mesh_errors, true_surface
-from lpm_nerfstudio.export.run import Run
+from lpm_nerfstudio.export.coordinates import to_capture
+from lpm_nerfstudio.plugin.stored_run import StoredRun
 
 METHODS = "splatfacto-lpm", "splatfacto-lpm-2dgs"
 VOXEL_SIZE = 0.025
@@ -30,8 +31,8 @@ def on_table(points: np.ndarray) -> np.ndarray:
 
 def errors(config: Path) -> list[float]:
     """Of held-out depth, the mean and the median. Of the mesh, from it to the solids and back."""
-    run, pipeline, misses, seen = Run(config), eval_setup(config)[1], [], []
-    frame, views = run.capture_frame, run.held_out.views
+    run, pipeline, misses, seen = StoredRun(config), eval_setup(config)[1], [], []
+    frame, views = to_capture(run), run.held_out.views
     for index in range(len(views)):
         view, pose = views[index], np.eye(4)
         pose[:3, :3], pose[:3, 3] = frame.rotation.as_matrix() @ view.rotations.numpy().T, frame.points(view.centres)

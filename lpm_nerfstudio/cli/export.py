@@ -39,10 +39,10 @@ class Export:
     def main(self) -> None:
         self._check()
         from lpm_nerfstudio.export.command import describe, describe_scores, export
-        from lpm_nerfstudio.export.run import Run
         from lpm_nerfstudio.export.shrink import Limits
+        from lpm_nerfstudio.plugin.stored_run import StoredRun
 
-        whole = Run(self.load_config.expanduser())
+        whole = StoredRun(self.load_config.expanduser())
         for time, path in self._files():
             run = whole if time is None else whole.at(time)
             exported = export(
@@ -109,8 +109,8 @@ class ExportBench:
         _require_positive(
             {"--byte-share": self.byte_share, "--gaussian-share": self.gaussian_share, "--jobs": self.jobs}
         )
+        from lpm_nerfstudio.bench.export import STOCK, Target, measure
         from lpm_nerfstudio.bench.protocol import read_protocol
-        from lpm_nerfstudio.export.benchmark import STOCK, Target, measure
 
         protocol = read_protocol(self.protocol).restricted(self.scenes, (STOCK, self.method), self.seeds)
         runs, target = (

@@ -36,6 +36,15 @@ class Mesh:
                 raise UserError(f"{flag} is {value}. Ask for a finite number above 0, or leave it out.")
         if not all(map(math.isfinite, self.origin)):
             raise UserError(f"--origin is {self.origin}. Give three finite numbers.")
-        from lpm_nerfstudio.mesh.command import write_mesh
+        from lpm_nerfstudio.export.mesh import write_mesh
+        from lpm_nerfstudio.plugin.stored_run import StoredRun
 
-        write_mesh(self, self.output_path.expanduser())
+        write_mesh(
+            StoredRun(self.load_config.expanduser()),
+            self.output_path.expanduser(),
+            coordinates=self.coordinates,
+            origin=self.origin,
+            voxel_size=self.voxel_size,
+            max_depth=self.max_depth,
+            max_voxels=self.max_voxels,
+        )

@@ -1,1 +1,1 @@
-"""A trained run as a file for other programs: turned, shrunk, written and scored. Only `run.py` needs nerfstudio."""
+"""What is made from a trained run for other programs: files of Gaussians, meshes and films."""

@@ -7,13 +7,13 @@ from typing import Literal
 import numpy as np
 
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.export.file import SplatFile, finest_spacing
-from lpm_nerfstudio.export.formats import FORMATS, MAX_DEGREE, POSITION_BITS, Format
-from lpm_nerfstudio.export.frames import Frame
-from lpm_nerfstudio.export.output import staged_output
-from lpm_nerfstudio.export.run import Run
+from lpm_nerfstudio.export.coordinates import Similarity, to_capture
+from lpm_nerfstudio.export.formats import FORMATS, MAX_DEGREE, POSITION_BITS, Codec, Format, finest_spacing
+from lpm_nerfstudio.export.refit import Objective
 from lpm_nerfstudio.export.shrink import Limits, shrink
 from lpm_nerfstudio.export.splats import Splats
+from lpm_nerfstudio.plugin.output_file import output_file
+from lpm_nerfstudio.plugin.stored_run import StoredRun
 
 _FAINTEST_DRAWN = 1 / 255
 _REFIT_SHARE = 1 / 3
@@ -30,7 +30,7 @@ class Exported:
 
 
 def export(
-    run: Run,
+    run: StoredRun,
     path: Path,
     limits: Limits,
     *,
@@ -39,34 +39,35 @@ def export(
     sh_degree: int = MAX_DEGREE,
     refit_steps: int | None = None,
 ) -> Exported:
-    splats = run.splats[run.splats.opacity_logits.sigmoid() >= _FAINTEST_DRAWN].up_to_degree(sh_degree)
+    trained = Splats.of(run.gaussians)
+    splats = trained[run.gaussians.opacities >= _FAINTEST_DRAWN].up_to_degree(sh_degree)
     if not len(splats):
         raise UserError(f"{run.folder} has no Gaussian that is opaque enough to draw. Train it for longer.")
     file_format = FORMATS[path.suffix.lower()]
     frame, spacing = _frame(run, file_format, coordinates, origin), finest_spacing(splats, run.training.views)
     _require_room(path, frame, splats, spacing, origin)
-    with staged_output(path) as staged:
-        file = SplatFile(staged, file_format, frame, spacing, run.training.antialiased)
-        if splats.degree < run.splats.degree or not limits.admit(splats, file):
+    with output_file(path) as file:
+        codec = Codec(path.suffix.lower(), frame, spacing, run.training.antialiased)
+        if splats.degree < trained.degree or not limits.admit(splats, codec):
             steps = min(round(_REFIT_SHARE * run.steps), _LONGEST_REFIT) if refit_steps is None else refit_steps
             print(f"Shrinking {len(splats):,} Gaussians, with a refit of {steps:,} steps.", flush=True)
-            splats = shrink(splats, run.objective, file, limits, steps)
-        size = file.write(splats)
-        return Exported(file.read(splats.means.device), size)
+            splats = shrink(splats, Objective.of(run), codec, limits, steps)
+        file.write(contents := codec.encode(splats))
+    return Exported(codec.decode(contents).to(splats.means.device), len(contents))
 
 
-def describe(run: Run, path: Path, exported: Exported) -> str:
+def describe(run: StoredRun, path: Path, exported: Exported) -> str:
     size, splats = exported.bytes, exported.splats
     when = "" if run.time is None else f" at time {run.time:.4g}"
     return (
-        f"Wrote {path}{when}: {size / 1e6:.2f} MB ({size:,} bytes), {len(splats):,} of the run's {len(run.splats):,} "
-        f"Gaussians, harmonics of degree {splats.degree}."
+        f"Wrote {path}{when}: {size / 1e6:.2f} MB ({size:,} bytes), {len(splats):,} of the run's "
+        f"{len(run.gaussians.means):,} Gaussians, harmonics of degree {splats.degree}."
     )
 
 
-def describe_scores(run: Run, exported: Exported) -> str:
+def describe_scores(run: StoredRun, exported: Exported) -> str:
     try:
-        written, trained = run.scores(exported.splats), run.scores(run.splats, by_host=True)
+        written, trained = run.scores(exported.splats.activated()), run.scores(run.gaussians, by_host=True)
     except UserError as error:  # The file is good without its photographs.
         return f"Not scored. {error}"
     if not written:
@@ -78,14 +79,14 @@ def describe_scores(run: Run, exported: Exported) -> str:
     )
 
 
-def _frame(run: Run, file_format: Format, coordinates: str, origin: Point) -> Frame:
-    frame = file_format.upright if coordinates == "upright" else Frame()
+def _frame(run: StoredRun, file_format: Format, coordinates: str, origin: Point) -> Similarity:
+    frame = file_format.upright if coordinates == "upright" else Similarity()
     if coordinates == "capture":
-        frame = run.capture_frame
+        frame = to_capture(run)
     return replace(frame, shift=frame.shift - np.array(origin))
 
 
-def _require_room(path: Path, frame: Frame, splats: Splats, spacing: float, origin: Point) -> None:
+def _require_room(path: Path, frame: Similarity, splats: Splats, spacing: float, origin: Point) -> None:
     """Far from zero, as georeferenced scenes are, neither format has the digits to tell Gaussians apart."""
     middle = frame.points(splats.means.median(0, keepdim=True).values)[0].cpu().numpy()
     if np.abs(middle).max() > 2 ** (POSITION_BITS - 2) * spacing * frame.scale:

@@ -5,15 +5,19 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import gsply
 import numpy as np
 import torch
 from jaxtyping import Float, Int
+from scipy.spatial import KDTree
 from torch import Tensor
 
-from lpm_nerfstudio.export.frames import Z_UP_TO_Y_DOWN, Z_UP_TO_Y_UP, Frame
+from lpm_nerfstudio.export.coordinates import Z_UP_TO_Y_DOWN, Z_UP_TO_Y_UP, Similarity
 from lpm_nerfstudio.export.splats import Splats
+from lpm_nerfstudio.render.cpu.jit import use_threads
+from lpm_nerfstudio.views import Views
 
 MAX_DEGREE = 3
 POSITION_BITS = 23
@@ -23,6 +27,8 @@ _HARMONIC_STEP = 1 / 64
 """SPZ has a byte for each coefficient, and is small only if few of its values are used."""
 _SPZ_FLAGS, _SPZ_ANTIALIASED = 14, 0x1  # an offset into the header, and a bit there
 _MORTON_BITS = 16
+_SAMPLES = 10_000
+_POSITIONS_PER_PIXEL = 8
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,40 @@ class Format:
     write: Callable[[Path, Splats, float, bool], None]
     """Takes the spacing of positions that it must keep, and whether the Gaussians were trained with antialiasing."""
     read: Callable[[Path], Splats]
-    upright: Frame
+    upright: Similarity
     """From nerfstudio's z up to the up that the format's readers expect."""
+
+
+@dataclass(frozen=True)
+class Codec:
+    """Turns Gaussians in training's coordinates into the contents of a file, and back."""
+
+    suffix: str
+    to_file: Similarity
+    spacing: float
+    """How finely positions must be kept, in training's units."""
+    antialiased: bool
+
+    def __post_init__(self) -> None:
+        use_threads()  # gsply's kernels would otherwise take every core, and make torch do the same from then on.
+
+    def encode(self, splats: Splats) -> bytes:
+        with TemporaryDirectory() as folder:
+            path, spacing = Path(folder, f"splats{self.suffix}"), self.spacing * self.to_file.scale
+            FORMATS[self.suffix].write(path, self.to_file.splats(splats), spacing, self.antialiased)
+            return path.read_bytes()
+
+    def decode(self, contents: bytes) -> Splats:
+        with TemporaryDirectory() as folder:
+            (path := Path(folder, f"splats{self.suffix}")).write_bytes(contents)
+            return self.to_file.inverse().splats(FORMATS[self.suffix].read(path))
+
+
+def finest_spacing(splats: Splats, views: Views) -> float:
+    """A fraction of what a pixel covers on the nearer parts of the scene."""
+    distances, nearest = KDTree(views.centres.cpu()).query(splats.means[:: len(splats) // _SAMPLES + 1].cpu())
+    footprints = torch.from_numpy(distances) / views.focal_lengths.amax(-1).cpu()[nearest]
+    return float(footprints.quantile(0.25)) / _POSITIONS_PER_PIXEL
 
 
 def _write_ply(path: Path, splats: Splats, spacing: float, antialiased: bool) -> None:

@@ -3,17 +3,23 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from lpm_nerfstudio.density.population import Population
-from lpm_nerfstudio.export.shots import Shots
 from lpm_nerfstudio.export.splats import Splats
+from lpm_nerfstudio.plugin.posed_images import PosedImages
 from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.loss import Image, photometric_loss
 
+if TYPE_CHECKING:
+    from lpm_nerfstudio.plugin.stored_run import StoredRun
+
+_MOST_IMITATED_VIEWS = 100
 _RATES = {
     "means": 1.6e-4,
     "quats": 5e-3,
@@ -32,18 +38,28 @@ _WHITE = math.sqrt(math.pi)
 class Objective:
     """What the run was trained to match."""
 
-    shots: Shots
+    images: PosedImages
     ssim_weight: float
     has_random_background: bool
     expose: Callable[[Image, int], Image]
     """Gives a rendering the exposure that training learnt for a view."""
 
+    @staticmethod
+    def of(run: "StoredRun") -> "Objective":
+        """An instant has few photographs or none, so there the run's own pictures stand in for them."""
+        config, images, expose = run.model.config, run.training, run.expose
+        if run.time is not None:
+            _, distinct = np.unique(images.views.world_to_camera.flatten(1).cpu().numpy(), return_index=True, axis=0)
+            spread = np.sort(distinct)[:: math.ceil(len(distinct) / _MOST_IMITATED_VIEWS)]
+            images, expose = images.only(spread.tolist()).of(run.gaussians), lambda rendered, training_view: rendered
+        return Objective(images, config.ssim_lambda, config.background_color == "random", expose)
+
     def loss(self, splats: Splats, index: int, random: torch.Generator) -> Tensor:
-        shots = self.shots
+        images = self.images
         if self.has_random_background:
-            shots = replace(shots, background=torch.rand(3, generator=random).to(shots.background))
-        photograph, mask = shots.photograph(index)
-        rendered = self.expose(shots.draw(splats.activated(), index).colour, index)
+            images = replace(images, background=torch.rand(3, generator=random).to(images.background))
+        photograph, mask = images.photograph(index)
+        rendered = self.expose(images.draw(splats.activated(), index).colour, index)
         return photometric_loss(rendered * mask, photograph * mask, self.ssim_weight)
 
 
@@ -76,4 +92,4 @@ class Refit:
 
     def _shuffled_views(self) -> Iterator[int]:
         while True:
-            yield from torch.randperm(len(self._objective.shots), generator=self._random).tolist()
+            yield from torch.randperm(len(self._objective.images), generator=self._random).tolist()

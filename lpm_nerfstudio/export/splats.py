@@ -21,6 +21,11 @@ class Splats:
     base_colours: Float[Tensor, "gaussians 3"]
     harmonics: Float[Tensor, "gaussians coefficients 3"]
 
+    @staticmethod
+    def of(gaussians: Gaussians) -> "Splats":
+        log_scales, logits = gaussians.scales.clamp(min=1e-30).log(), gaussians.opacities.logit(eps=1e-7)
+        return Splats(gaussians.means, gaussians.quats, log_scales, logits, gaussians.base_colours, gaussians.harmonics)
+
     def __len__(self) -> int:
         return len(self.means)
 
@@ -32,7 +37,7 @@ class Splats:
 
     @property
     def degree(self) -> int:
-        return degree_of(self.harmonics)
+        return math.isqrt(self.harmonics.shape[1] + 1) - 1
 
     def up_to_degree(self, degree: int) -> "Splats":
         return replace(self, harmonics=self.harmonics[:, : degree * (degree + 2)].contiguous())
@@ -40,7 +45,3 @@ class Splats:
     def activated(self) -> Gaussians:
         scales, opacities = self.log_scales.exp(), self.opacity_logits.sigmoid()
         return Gaussians(self.means, self.quats, scales, opacities, self.base_colours, self.harmonics)
-
-
-def degree_of(harmonics: Float[Tensor, "gaussians coefficients 3"]) -> int:
-    return math.isqrt(harmonics.shape[1] + 1) - 1

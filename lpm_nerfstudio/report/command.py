@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
-from lpm_nerfstudio.export.output import staged_output
-from lpm_nerfstudio.export.run import Run, checked_config, mean_scores
 from lpm_nerfstudio.matching.instants import groups_to_match
+from lpm_nerfstudio.plugin.output_file import output_file
 from lpm_nerfstudio.plugin.runs.files import METRICS
 from lpm_nerfstudio.plugin.scores import image_scores
+from lpm_nerfstudio.plugin.stored_run import StoredRun, checked_config, mean_scores
 from lpm_nerfstudio.report.chapter import examine, short_names
 from lpm_nerfstudio.report.curves import History, read_history
 from lpm_nerfstudio.report.page import Entry, Slide, render_page
@@ -22,9 +22,9 @@ def write_report(given: list[Path], path: Path) -> None:
     folders = [config.resolve().parent for config in configs]
     histories = [read_history(folder / METRICS) for folder in folders]
     labels = short_names(folders, _PARTS_OF_A_RUNS_NAME)
-    with staged_output(path) as staged:
+    with output_file(path) as file:
         entries = [_entry(*run) for run in zip(configs, labels, histories, strict=True)]
-        staged.write_bytes(render_page(entries))
+        file.write(render_page(entries))
     print(f"Wrote {path}: {path.stat().st_size / 1e6:.1f} MB.")
 
 
@@ -40,7 +40,7 @@ def _sampled(scene: Scene) -> Scene:
 @torch.no_grad()
 def _entry(config: Path, label: str, history: History) -> Entry:
     print(f"Examining {config.parent}", flush=True)
-    run = Run(config)
+    run = StoredRun(config)
     gaussians, training, scored = run.gaussians_in, run.training, run.held_out
     chapter = examine(
         _sampled(Scene(gaussians, training + scored if run.holds_out else training, len(training), run.expose))
@@ -51,4 +51,4 @@ def _entry(config: Path, label: str, history: History) -> Entry:
         view = as_scored.compare(index)
         slides.append(Slide.of(names[file], image_scores(view.rendered, view.photograph, view.mask), view, len(scored)))
     scores = mean_scores([slide.scores for slide in slides])
-    return Entry(label, run.steps, len(run.splats), scores, run.holds_out, history, slides, chapter)
+    return Entry(label, run.steps, len(run.gaussians.means), scores, run.holds_out, history, slides, chapter)

@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from lpm_nerfstudio.export.run import Run
 from lpm_nerfstudio.plugin.scores import psnr
+from lpm_nerfstudio.plugin.stored_run import StoredRun
 from lpm_nerfstudio.render.loss import Image
 
 MOVING_ABOVE = 0.2
@@ -25,12 +25,12 @@ def moving_pixels(photographs: Iterable[Image]) -> Bool[Tensor, "height width"]:
 
 
 @torch.no_grad()
-def moving_scores(run: Run) -> dict[str, float]:
+def moving_scores(run: StoredRun) -> dict[str, float]:
     """The mean PSNR of the held-out views on their moving pixels, and those pixels' share. Empty if there are none."""
-    shots, scores, shares = run.held_out, [], []
-    _, cameras = shots.views.world_to_camera.unique(dim=0, return_inverse=True)
+    images, scores, shares = run.held_out, [], []
+    _, cameras = images.views.world_to_camera.unique(dim=0, return_inverse=True)
     for camera in cameras.unique():
-        frames = shots.only((cameras == camera).nonzero()[:, 0].tolist())
+        frames = images.only((cameras == camera).nonzero()[:, 0].tolist())
         moving = moving_pixels(frames.photograph(index)[0] for index in range(len(frames)))
         for index in range(len(frames)):
             photograph, mask = frames.photograph(index)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from lpm_nerfstudio.capture.progress import shown
-from lpm_nerfstudio.export.shots import Shots
 from lpm_nerfstudio.matching.neighbours import in_frame
+from lpm_nerfstudio.plugin.posed_images import PosedImages
 from lpm_nerfstudio.render.loss import Image
 from lpm_nerfstudio.render.types import Gaussians
 from lpm_nerfstudio.report.blur import fine_detail
@@ -27,7 +27,7 @@ class Scene:
 
     gaussians: Callable[[Views], Gaussians]
     """As they are in a view."""
-    shots: Shots
+    shots: PosedImages
     trained: int
     expose: Callable[[Image, int], Image]
 

@@ -19,9 +19,9 @@ from PIL import Image
 from plyfile import PlyData
 from viewer_page import control, viewer, viewport, wait_until
 
-from lpm_nerfstudio.export.run import Run
 from lpm_nerfstudio.plugin.methods import splatfacto_lpm
 from lpm_nerfstudio.plugin.spacetime.method import splatfacto_lpm_spacetime
+from lpm_nerfstudio.plugin.stored_run import StoredRun
 from lpm_nerfstudio.report.motion import moving_pixels, moving_scores
 
 
@@ -60,7 +60,7 @@ def ball_in(ply):
 
 def test_it_beats_the_static_host_where_things_move(capture, run, tmp_path):
     static = train(capture, tmp_path, 600, splatfacto_lpm)
-    assert moving_scores(Run(run))["psnr"] > moving_scores(Run(static))["psnr"] + 3
+    assert moving_scores(StoredRun(run))["psnr"] > moving_scores(StoredRun(static))["psnr"] + 3
     assert "do not move" in refusal("export", "--load-config", static, "--output-path", tmp_path / "a.ply", "--time", 1)
 
 

@@ -15,8 +15,8 @@ from export_truth import colmap_model, columns, read_ply, seen_from_colmap
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 
-from lpm_nerfstudio.export.benchmark import Target, compare
-from lpm_nerfstudio.export.run import Run
+from lpm_nerfstudio.bench.export import Target, compare
+from lpm_nerfstudio.plugin.stored_run import StoredRun
 
 HELD_OUT = "00000.png", "00008.png"
 SMALL = "--max-gaussians", 400, "--refit-steps", 100
@@ -166,7 +166,7 @@ def test_bad_input_gets_one_message_and_loses_nothing(trained, tmp_path, config,
 
 
 def test_the_benchmark_holds_the_spz_to_shares_of_stocks_ply(trained, tmp_path):
-    run = Run(trained)
+    run = StoredRun(trained)
     figures = compare(run, run, Target(bytes=0.05, gaussians=0.25), tmp_path)
     count = len(read_ply(tmp_path / "stock.ply").means)
     assert figures["stock"]["bytes"] == pytest.approx(62 * 4 * count, abs=2000)  # ns-export's floats, and a header

@@ -11,12 +11,11 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from lpm_nerfstudio.export.contribution import contributions
-from lpm_nerfstudio.export.file import SplatFile
-from lpm_nerfstudio.export.formats import FORMATS
-from lpm_nerfstudio.export.frames import Frame
-from lpm_nerfstudio.export.shots import Shots
+from lpm_nerfstudio.export.coordinates import Similarity
+from lpm_nerfstudio.export.formats import Codec
+from lpm_nerfstudio.export.shrink import contributions
 from lpm_nerfstudio.export.splats import Splats
+from lpm_nerfstudio.plugin.posed_images import PosedImages
 from lpm_nerfstudio.render.dense import rasterise_densely
 from lpm_nerfstudio.views import Views
 
@@ -44,7 +43,7 @@ def picture(splats, pose):
 @pytest.mark.parametrize("degree", range(4))
 def test_moved_gaussians_look_the_same_from_a_camera_that_moved_with_them(degree):
     splats, rotation, shift = random_splats(30, degree), Rotation.random(None, degree), np.array([3.0, -1, 2])
-    frame = Frame.of_matrix(np.column_stack([2.5 * rotation.as_matrix(), shift]))
+    frame = Similarity.of_matrix(np.column_stack([2.5 * rotation.as_matrix(), shift]))
     camera_to_world = torch.eye(4)
     camera_to_world[:3] = torch.tensor(np.column_stack([rotation.as_matrix(), shift]))
     moved = frame.splats(splats)
@@ -56,7 +55,7 @@ def test_moved_gaussians_look_the_same_from_a_camera_that_moved_with_them(degree
 
 @pytest.mark.parametrize("stretch", [(1, 1, -1), (1, 2, 1)])
 def test_a_mirror_or_a_stretch_is_no_frame(stretch):
-    assert Frame.of_matrix(np.column_stack([np.diag(stretch), np.zeros(3)])) is None
+    assert Similarity.of_matrix(np.column_stack([np.diag(stretch), np.zeros(3)])) is None
 
 
 def test_a_contribution_is_what_the_unmasked_picture_loses_without_the_gaussian():
@@ -64,32 +63,30 @@ def test_a_contribution_is_what_the_unmasked_picture_loses_without_the_gaussian(
     mask = torch.ones(24, 32, dtype=torch.bool)
     mask[:, :16] = False
     views = Views(torch.eye(4)[None], INTRINSICS[None], torch.tensor([[32, 24]]))[torch.zeros(repeats, dtype=int)]
-    shots = Shots([Path()] * repeats, views, lambda _: (torch.zeros(24, 32, 3).byte(), mask), BACKGROUND, False)
+    images = PosedImages([Path()] * repeats, views, lambda _: (torch.zeros(24, 32, 3).byte(), mask), BACKGROUND, False)
     whole = picture(splats, torch.eye(4))
     losses = [
         (picture(splats[torch.arange(12) != gone], torch.eye(4)) - whole)[mask].square().sum() for gone in range(12)
     ]
-    torch.testing.assert_close(contributions(splats, shots) / repeats, torch.stack(losses), atol=1e-6, rtol=0.25)
+    torch.testing.assert_close(contributions(splats, images) / repeats, torch.stack(losses), atol=1e-6, rtol=0.25)
 
 
 @pytest.mark.parametrize("unit", [0.05, 1, 100])
-def test_an_spz_keeps_its_spacing_in_any_unit_and_drops_a_stray_that_it_cannot_place(tmp_path, unit):
+def test_an_spz_keeps_its_spacing_in_any_unit_and_drops_a_stray_that_it_cannot_place(unit):
     splats = random_splats(200, 0)
     stray = replace(splats, means=splats.means.index_fill(0, torch.tensor([0]), 1e7))
-    file = SplatFile(tmp_path / "a.spz", FORMATS[".spz"], Frame(scale=unit), spacing=1e-3, antialiased=False)
-    file.write(stray)
-    distances = torch.cdist(file.read("cpu").means, splats.means[1:], p=torch.inf).amin(1)
+    codec = Codec(".spz", Similarity(scale=unit), spacing=1e-3, antialiased=False)
+    distances = torch.cdist(codec.decode(codec.encode(stray)).means, splats.means[1:], p=torch.inf).amin(1)
     assert len(distances) == 199
     assert distances.max() <= 0.5e-3
 
 
-def test_writing_and_reading_keep_to_the_threads_that_were_allowed(tmp_path):
+def test_writing_and_reading_keep_to_the_threads_that_were_allowed():
     script = """
-from test_export_gaussians import FORMATS, Frame, Path, SplatFile, random_splats, sys, torch
-file = SplatFile(Path(sys.argv[1]), FORMATS[".spz"], Frame(), 1e-3, False)
-file.write(random_splats(10, 1))
-file.read("cpu")
+from test_export_gaussians import Codec, Similarity, random_splats, torch
+codec = Codec(".spz", Similarity(), 1e-3, False)
+codec.decode(codec.encode(random_splats(10, 1)))
 assert torch.get_num_threads() == 1
 """
-    command = [sys.executable, "-c", script, tmp_path / "a.spz"]
+    command = [sys.executable, "-c", script]
     subprocess.run(command, cwd=Path(__file__).parent, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)

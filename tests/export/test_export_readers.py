@@ -17,7 +17,8 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 from skimage.metrics import peak_signal_noise_ratio
 
-from lpm_nerfstudio.export.run import Run
+from lpm_nerfstudio.export.splats import Splats
+from lpm_nerfstudio.plugin.stored_run import StoredRun
 
 HERE = Path(__file__).parent
 
@@ -78,10 +79,10 @@ def test_spark_draws_our_picture_the_right_way_up(node_modules, files, trained, 
     page.route("**/*", serve)
     page.goto("http://127.0.0.1/spark.html")
 
-    run = Run(trained)
-    shots, view = run.held_out, run.held_out.views[0].to("cpu")
-    ours = shots.draw(run.splats.activated(), 0).colour.detach().cpu().numpy()
-    matt = shots.draw(run.splats.up_to_degree(0).activated(), 0).colour.detach().cpu().numpy()
+    run = StoredRun(trained)
+    images, view = run.held_out, run.held_out.views[0].to("cpu")
+    ours = images.draw(run.gaussians, 0).colour.detach().cpu().numpy()
+    matt = images.draw(Splats.of(run.gaussians).up_to_degree(0).activated(), 0).colour.detach().cpu().numpy()
     assert peak_signal_noise_ratio(ours, matt) < 30  # so a match says that the harmonics were read too
     width, height = view.sizes.tolist()
     camera = {
@@ -90,7 +91,7 @@ def test_spark_draws_our_picture_the_right_way_up(node_modules, files, trained, 
         "fov": math.degrees(2 * math.atan(height / 2 / view.focal_lengths[1])),
         "position": y_up(view.centres),
         "target": y_up(view.centres + view.rotations[2]),
-        "background": shots.background.tolist(),
+        "background": images.background.tolist(),
     }
     for name in "scene.spz", "scene.ply":  # Spark's manual turns a .ply over, since its y points down.
         address = page.evaluate("view => draw(view)", camera | {"url": name, "flip": name.endswith(".ply")})

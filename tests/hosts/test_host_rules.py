@@ -9,9 +9,9 @@ import torch
 from lpm_nerfstudio.density.operations import axes
 from lpm_nerfstudio.density.statistics import add_screen_statistics
 from lpm_nerfstudio.errors import UserError
+from lpm_nerfstudio.export.fusion import DepthImage, fuse
 from lpm_nerfstudio.hosts.config import HostConfig, MipConfig, PixelConfig, SurfelConfig
 from lpm_nerfstudio.hosts.surfels import distortion_loss, normal_loss
-from lpm_nerfstudio.mesh.fusion import DepthImage, fuse
 from lpm_nerfstudio.render.types import Gaussians, Surface
 from lpm_nerfstudio.views import Views
 

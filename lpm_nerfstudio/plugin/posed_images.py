@@ -1,5 +1,6 @@
 """Photographs with their cameras, and how Gaussians are drawn to compare with them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,7 +10,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lpm_nerfstudio.export.splats import degree_of
 from lpm_nerfstudio.matching.photographs import Photograph, Photographs
 from lpm_nerfstudio.render.loss import Image
 from lpm_nerfstudio.render.rasterise import rasterise
@@ -18,7 +18,7 @@ from lpm_nerfstudio.views import Views
 
 
 @dataclass(frozen=True)
-class Shots:
+class PosedImages:
     """A run's training views, or its held-out ones."""
 
     paths: list[Path]
@@ -27,22 +27,22 @@ class Shots:
     background: Float[Tensor, "3"]
     antialiased: bool
     rasterise: Callable[..., Rendering] = rasterise
-    """The run's host's."""
+    """How the run's host draws."""
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __add__(self, other: "Shots") -> "Shots":
+    def __add__(self, other: "PosedImages") -> "PosedImages":
         def read(index: int) -> Photograph:
             return self.read(index) if index < len(self) else other.read(index - len(self))
 
         return replace(self, paths=self.paths + other.paths, views=self.views + other.views, read=read)
 
-    def only(self, chosen: list[int]) -> "Shots":
+    def only(self, chosen: list[int]) -> "PosedImages":
         paths, views = [self.paths[index] for index in chosen], self.views[torch.tensor(chosen, dtype=torch.long)]
         return replace(self, paths=paths, views=views, read=lambda index: self.read(chosen[index]))
 
-    def of(self, gaussians: Gaussians) -> "Shots":
+    def of(self, gaussians: Gaussians) -> "PosedImages":
         """The same cameras, with pictures of these Gaussians in place of the photographs."""
         on_black = replace(self, background=torch.zeros_like(self.background))
 
@@ -63,7 +63,7 @@ class Shots:
             width,
             height,
             background=self.background,
-            sh_degree=degree_of(gaussians.harmonics),
+            sh_degree=math.isqrt(gaussians.harmonics.shape[1] + 1) - 1,
             antialiased=self.antialiased,
             with_depth=with_depth,
         )

@@ -13,10 +13,10 @@ from lpm_nerfstudio.bench.quality import plan_trials, run_protocol
 from lpm_nerfstudio.bench.records import publish
 from lpm_nerfstudio.bench.speed.probes.timing import seconds_of
 from lpm_nerfstudio.export.command import export
-from lpm_nerfstudio.export.run import Run
-from lpm_nerfstudio.export.shots import Shots
 from lpm_nerfstudio.export.shrink import Limits
 from lpm_nerfstudio.export.splats import Splats
+from lpm_nerfstudio.plugin.posed_images import PosedImages
+from lpm_nerfstudio.plugin.stored_run import StoredRun
 from lpm_nerfstudio.render.types import Gaussians
 
 STOCK = "stock"
@@ -41,14 +41,14 @@ def measure(
     configs = {(trial.scene, trial.seed, trial.method): trial.training.config for trial in trials}  # type: ignore[union-attr]
     rows = []
     for scene, seed in dict.fromkeys(key[:2] for key in configs):
-        stock, ours = (Run(configs[scene, seed, label]) for label in (STOCK, method))
+        stock, ours = (StoredRun(configs[scene, seed, label]) for label in (STOCK, method))
         figures = compare(stock, ours, target, output_dir / f"{Path(scene).name}-{seed}")
         rows.append({"scene": scene, "seed": seed} | figures)
     conditions = {"method": method, "target": vars(target), "threads": default_threads()}
     publish(output_dir, conditions | {"rows": rows}, _table(rows))
 
 
-def compare(stock: Run, ours: Run, target: Target, folder: Path) -> dict[str, dict[str, float]]:
+def compare(stock: StoredRun, ours: StoredRun, target: Target, folder: Path) -> dict[str, dict[str, float]]:
     """Both files are read back, and drawn by the same renderer from the held-out cameras."""
     ply = export(stock, folder / "stock.ply", Limits())
     stock_bytes = ply.bytes + _NORMALS_BYTES * len(ply.splats)
@@ -56,22 +56,24 @@ def compare(stock: Run, ours: Run, target: Target, folder: Path) -> dict[str, di
     spz = export(ours, folder / "small.spz", limits)
     rates = _frame_rates([(stock.held_out, ply.splats), (ours.held_out, spz.splats)])
     return {
-        "stock": {"bytes": stock_bytes, "gaussians": len(ply.splats), "fps": rates[0]} | stock.scores(ply.splats),
-        "small": {"bytes": spz.bytes, "gaussians": len(spz.splats), "fps": rates[1]} | ours.scores(spz.splats),
+        "stock": {"bytes": stock_bytes, "gaussians": len(ply.splats), "fps": rates[0]}
+        | stock.scores(ply.splats.activated()),
+        "small": {"bytes": spz.bytes, "gaussians": len(spz.splats), "fps": rates[1]}
+        | ours.scores(spz.splats.activated()),
     }
 
 
 @torch.no_grad()
-def _frame_rates(files: list[tuple[Shots, Splats]]) -> list[float]:
+def _frame_rates(files: list[tuple[PosedImages, Splats]]) -> list[float]:
     """The files take turns, so that a change in the machine's load meets both."""
-    scenes = [(shots, splats.activated()) for shots, splats in files]
+    scenes = [(images, splats.activated()) for images, splats in files]
     passes = [[seconds_of(_draw_all, *scene) / len(scene[0]) for scene in scenes] for _ in range(_PASSES)]
     return [1 / median(seconds) for seconds in zip(*passes, strict=True)]
 
 
-def _draw_all(shots: Shots, gaussians: Gaussians) -> None:
-    for index in range(len(shots)):
-        shots.draw(gaussians, index).colour[0, 0, 0].item()  # waits for a GPU
+def _draw_all(images: PosedImages, gaussians: Gaussians) -> None:
+    for index in range(len(images)):
+        images.draw(gaussians, index).colour[0, 0, 0].item()  # waits for a GPU
 
 
 def _table(rows: list[dict]) -> str:

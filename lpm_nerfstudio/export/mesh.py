@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from trimesh import Trimesh
 
-from lpm_nerfstudio.cli.mesh import Mesh
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.export.frames import Z_UP_TO_Y_UP, Frame
-from lpm_nerfstudio.export.output import staged_output
-from lpm_nerfstudio.export.run import Run
-from lpm_nerfstudio.mesh.fusion import DepthImage, fuse
+from lpm_nerfstudio.export.coordinates import Z_UP_TO_Y_UP, Similarity, to_capture
+from lpm_nerfstudio.export.fusion import DepthImage, fuse
+from lpm_nerfstudio.plugin.output_file import output_file
+from lpm_nerfstudio.plugin.stored_run import StoredRun
 
 _MOST_VIEWS, _SURVEYED_VIEWS = 400, 12
 _PIXELS_PER_VOXEL = 2.0
@@ -24,50 +23,55 @@ _LEAST_ALPHA = 0.5
 _VOXELS_FROM_ZERO = 2**20  # beyond which single precision blurs the vertices
 
 
-class SurfaceRun(Run):
-    """A run of any host, seen through the depth that its viewer shows."""
-
-    def depth_images(self, most: int) -> Iterator[DepthImage]:
-        """Of training views spread over the capture, one at a time."""
-        shots = self.training
-        for index in range(0, len(shots), math.ceil(len(shots) / most)):
-            outputs, view, (_, mask) = self._pipeline.render_training_view(index), shots.views[index], shots.read(index)
-            depth = outputs["depth"].where(outputs["accumulation"] > _LEAST_ALPHA, 0)[..., 0].cpu()
-            parts = depth if mask is None else depth * mask.cpu(), outputs["rgb"], view.world_to_camera, view.intrinsics
-            yield DepthImage(*(part.numpy(force=True) for part in parts))
+def _depth_images(run: StoredRun, most: int) -> Iterator[DepthImage]:
+    """Of training views spread over the capture, one at a time, as the viewer shows them."""
+    images = run.training
+    for index in range(0, len(images), math.ceil(len(images) / most)):
+        outputs, view, (_, mask) = run.pipeline.render_training_view(index), images.views[index], images.read(index)
+        depth = outputs["depth"].where(outputs["accumulation"] > _LEAST_ALPHA, 0)[..., 0].cpu()
+        parts = depth if mask is None else depth * mask.cpu(), outputs["rgb"], view.world_to_camera, view.intrinsics
+        yield DepthImage(*(part.numpy(force=True) for part in parts))
 
 
-def write_mesh(request: Mesh, path: Path) -> None:
-    run = SurfaceRun(request.load_config.expanduser())
+def write_mesh(
+    run: StoredRun,
+    path: Path,
+    *,
+    coordinates: str,
+    origin: tuple[float, float, float],
+    voxel_size: float | None,
+    max_depth: float | None,
+    max_voxels: int,
+) -> None:
     if run.time is not None:
         raise UserError(f"The Gaussians of {run.folder} move, so no one mesh fits them. Train splatfacto-lpm-2dgs.")
-    frame = run.capture_frame if request.coordinates == "capture" else Frame()
-    frame = Z_UP_TO_Y_UP if request.coordinates == "upright" else frame
-    frame = replace(frame, shift=frame.shift - np.array(request.origin))
-    with staged_output(path) as staged:
-        mesh, voxel_size, max_depth = _fused(run, request, frame.scale)
+    frame = to_capture(run) if coordinates == "capture" else Similarity()
+    frame = Z_UP_TO_Y_UP if coordinates == "upright" else frame
+    frame = replace(frame, shift=frame.shift - np.array(origin))
+    with output_file(path) as file:
+        mesh, voxel_size, max_depth = _fused(run, frame.scale, voxel_size, max_depth, max_voxels)
         mesh.vertices = frame.points(torch.from_numpy(np.array(mesh.vertices))).numpy()
         middle = np.median(mesh.vertices, axis=0)
         if np.abs(middle).max() > _VOXELS_FROM_ZERO * voxel_size:
-            nearer = " ".join(f"{value:.0f}" for value in middle + request.origin)
+            nearer = " ".join(f"{value:.0f}" for value in middle + origin)
             raise UserError(f"The mesh would lie too far from zero to keep its detail. Add --origin {nearer}.")
-        mesh.export(staged, file_type=path.suffix[1:].lower())
+        mesh.export(file, file_type=path.suffix[1:].lower())
     print(
         f"Wrote {path}: {len(mesh.faces):,} triangles, with --voxel-size {voxel_size:.3g} --max-depth {max_depth:.3g}."
     )
 
 
-def _fused(run: SurfaceRun, request: Mesh, unit: float) -> tuple[Trimesh, float, float]:
+def _fused(
+    run: StoredRun, unit: float, given_size: float | None, max_depth: float | None, max_voxels: int
+) -> tuple[Trimesh, float, float]:
     """With the voxel size and the depth that were used. They are in the file's units, `unit` to one of training's."""
     depth, pixel = _typical_depth_and_pixel(run)
-    voxel_size = request.voxel_size or unit * _PIXELS_PER_VOXEL * pixel
-    max_depth = request.max_depth or unit * _DEPTHS_KEPT * depth
-    while (
-        mesh := fuse(run.depth_images(_MOST_VIEWS), voxel_size / unit, max_depth / unit, request.max_voxels)
-    ) is None:
-        if request.voxel_size or voxel_size > max_depth:
+    voxel_size = given_size or unit * _PIXELS_PER_VOXEL * pixel
+    max_depth = max_depth or unit * _DEPTHS_KEPT * depth
+    while (mesh := fuse(_depth_images(run, _MOST_VIEWS), voxel_size / unit, max_depth / unit, max_voxels)) is None:
+        if given_size or voxel_size > max_depth:
             raise UserError(
-                f"The surface needs more than {request.max_voxels:,} voxels of size {voxel_size:.3g}. Raise "
+                f"The surface needs more than {max_voxels:,} voxels of size {voxel_size:.3g}. Raise "
                 "--max-voxels or --voxel-size, or lower --max-depth."
             )
         voxel_size *= _COARSER
@@ -80,11 +84,11 @@ def _fused(run: SurfaceRun, request: Mesh, unit: float) -> tuple[Trimesh, float,
     return mesh, voxel_size, max_depth
 
 
-def _typical_depth_and_pixel(run: SurfaceRun) -> tuple[float, float]:
+def _typical_depth_and_pixel(run: StoredRun) -> tuple[float, float]:
     """The median depth, and the width of a pixel there."""
     medians = [
         np.median(image.depth[image.depth > 0]) / np.array([1, image.intrinsics[0, 0]])
-        for image in run.depth_images(_SURVEYED_VIEWS)
+        for image in _depth_images(run, _SURVEYED_VIEWS)
         if image.depth.any()
     ]
     if not medians:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,13 +11,17 @@ from jaxtyping import Float
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
+from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.export.splats import Splats
+
+if TYPE_CHECKING:
+    from lpm_nerfstudio.plugin.stored_run import StoredRun
 
 _DIRECTIONS = 100  # four times as many as degree 4 has coefficients
 
 
 @dataclass(frozen=True)
-class Frame:
+class Similarity:
     """Takes a point x to scale × rotation × x + shift."""
 
     rotation: Rotation = field(default_factory=Rotation.identity)
@@ -24,16 +29,16 @@ class Frame:
     shift: np.ndarray = field(default_factory=lambda: np.zeros(3))
 
     @staticmethod
-    def of_matrix(matrix: np.ndarray) -> "Frame | None":
+    def of_matrix(matrix: np.ndarray) -> "Similarity | None":
         """From a 3 × 4 matrix. None if it mirrors or shears, which Gaussians' axes and harmonics cannot follow."""
         scale = float(np.cbrt(np.linalg.det(matrix[:, :3])))
         if not scale > 0 or not np.allclose(matrix[:, :3] @ matrix[:, :3].T / scale**2, np.eye(3), atol=1e-3):
             return None
-        return Frame(Rotation.from_matrix(matrix[:, :3] / scale), scale, matrix[:, 3])
+        return Similarity(Rotation.from_matrix(matrix[:, :3] / scale), scale, matrix[:, 3])
 
-    def inverse(self) -> "Frame":
+    def inverse(self) -> "Similarity":
         back = self.rotation.inv()
-        return Frame(back, 1 / self.scale, -back.apply(self.shift) / self.scale)
+        return Similarity(back, 1 / self.scale, -back.apply(self.shift) / self.scale)
 
     def points(self, points: Float[Tensor, "points 3"]) -> Float[Tensor, "points 3"]:
         """In double precision, which georeferenced coordinates need."""
@@ -51,8 +56,19 @@ class Frame:
         )
 
 
-Z_UP_TO_Y_UP = Frame(Rotation.from_euler("x", -90, degrees=True))
-Z_UP_TO_Y_DOWN = Frame(Rotation.from_euler("x", 90, degrees=True))
+Z_UP_TO_Y_UP = Similarity(Rotation.from_euler("x", -90, degrees=True))
+Z_UP_TO_Y_DOWN = Similarity(Rotation.from_euler("x", 90, degrees=True))
+
+
+def to_capture(run: "StoredRun") -> Similarity:
+    """From training's coordinates to those that the capture came in."""
+    to_training = Similarity.of_matrix(run.dataparser_transform)
+    if to_training is None:
+        raise UserError(
+            f"The capture of {run.folder} was mirrored or sheared for training, so its Gaussians cannot be "
+            "turned back. Leave out --coordinates capture."
+        )
+    return to_training.inverse()
 
 
 def _quaternion_product(rotation: Rotation) -> Float[Tensor, "4 4"]:
