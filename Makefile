@@ -23,11 +23,11 @@ check-install: demo-packages .venv/.installed
 # docs/gpu.md describes these two. The second installs nothing, and runs wherever the checkout and its kit are copied.
 gpu-kit: demo-packages .venv/.installed
 	$(if $(SCENE),,$(error Name a capture: make gpu-kit SCENE=/path/to/capture))
-	$(BIN)/python -m lpm_nerfstudio.gpu_check prepare "$(SCENE)" $(if $(GPU_PYTHON),--python $(GPU_PYTHON)) $(ARGS)
+	PYTHONPATH=scripts $(BIN)/python -m gpu_check prepare "$(SCENE)" $(if $(GPU_PYTHON),--python $(GPU_PYTHON)) $(ARGS)
 
 gpu-check: PYTHON = $(if $(wildcard .venv/.installed),$(BIN)/python,python3)
 gpu-check:
-	$(PYTHON) -m lpm_nerfstudio.gpu_check run $(PARTS) $(ARGS)
+	PYTHONPATH=scripts $(PYTHON) -m gpu_check run $(PARTS) $(ARGS)
 
 demo-packages:
 	$(PYTHON) -m lpm_nerfstudio.system_packages ffmpeg

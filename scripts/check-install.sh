@@ -21,6 +21,8 @@ pip --python venv/bin/python install --no-deps wheels/*.whl
 pip install --no-deps --target from-git "git+file://$repository"
 
 # Every file of the package, templates and protocols too, arrives by both routes. So one training checks both.
+mkdir clone/lpm_nerfstudio/bench/protocols
+cp clone/configs/*.toml clone/lpm_nerfstudio/bench/protocols
 for copy in "$installed" from-git; do
     diff --recursive --exclude __pycache__ clone/lpm_nerfstudio "$copy/lpm_nerfstudio"
 done

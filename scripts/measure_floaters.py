@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lpm_nerfstudio.bench.commands import Training
-from lpm_nerfstudio.bench.markdown import table
-from lpm_nerfstudio.demo import room
+from lpm_nerfstudio.bench.results import table
+from lpm_nerfstudio.commands import Training
 from lpm_nerfstudio.export.coordinates import to_capture
 from lpm_nerfstudio.plugin.stored_run import StoredRun
 from lpm_nerfstudio.render.rasterise import rasterise
+from reference import room
 
 WITHOUT_LPM = "--pipeline.model.lpm.enabled", "False"
 METHODS = {

@@ -11,8 +11,8 @@ from statistics import fmean
 import torch
 from nerfstudio.utils.eval_utils import eval_setup
 
-from lpm_nerfstudio.bench.commands import Training
-from lpm_nerfstudio.bench.markdown import table
+from lpm_nerfstudio.bench.results import table
+from lpm_nerfstudio.commands import Training
 from lpm_nerfstudio.plugin.cameras import Pinhole
 from lpm_nerfstudio.plugin.pyramid import Pyramid
 from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig

@@ -11,13 +11,13 @@ import torch
 import trimesh
 from nerfstudio.utils.eval_utils import eval_setup
 
-from lpm_nerfstudio.bench.commands import Training
-from lpm_nerfstudio.bench.markdown import table
+from lpm_nerfstudio.bench.results import table
 from lpm_nerfstudio.cli.mesh import Mesh
+from lpm_nerfstudio.commands import Training
 from lpm_nerfstudio.demo.scene import write_scene
-from lpm_nerfstudio.demo.truth import mesh_errors, true_surface
 from lpm_nerfstudio.export.coordinates import to_capture
 from lpm_nerfstudio.plugin.stored_run import StoredRun
+from reference.truth import mesh_errors, true_surface
 
 METHODS = "splatfacto-lpm", "splatfacto-lpm-2dgs"
 VOXEL_SIZE = 0.025

@@ -5,8 +5,8 @@ import torch
 from PIL import Image
 from plyfile import PlyData
 
-from lpm_nerfstudio.render.dense import rasterise_densely
 from lpm_nerfstudio.render.types import Gaussians
+from reference.dense import rasterise_densely
 
 SPLATFACTO_BACKGROUND = torch.tensor([0.1490, 0.1647, 0.2157])
 

@@ -6,12 +6,11 @@ from statistics import fmean, geometric_mean, median
 
 import torch
 
-from lpm_nerfstudio.bench.commands import default_threads
-from lpm_nerfstudio.bench.markdown import table
+from lpm_nerfstudio.bench.processes import default_threads
 from lpm_nerfstudio.bench.protocol import Protocol
 from lpm_nerfstudio.bench.quality import plan_trials, run_protocol
-from lpm_nerfstudio.bench.records import publish
-from lpm_nerfstudio.bench.speed.probes.timing import seconds_of
+from lpm_nerfstudio.bench.results import publish, table
+from lpm_nerfstudio.bench.speed.stopwatch import seconds_of
 from lpm_nerfstudio.export.command import export
 from lpm_nerfstudio.export.shrink import Limits
 from lpm_nerfstudio.export.splats import Splats

@@ -3,15 +3,16 @@
 import dataclasses
 import math
 import shlex
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tomli
+
 from lpm_nerfstudio.errors import UserError
 
-SHIPPED = Path(__file__).with_name("protocols")
-"""A link to the repository's `configs/`, which a wheel holds a copy of."""
+_IN_WHEEL, _IN_CHECKOUT = Path(__file__).with_name("protocols"), Path(__file__).parents[2] / "configs"
+SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else _IN_CHECKOUT
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def read_protocol(name_or_path: str) -> Protocol:
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
     path = shipped.get(name_or_path, Path(name_or_path))
     try:
-        table = _checked({"source": ""} | tomllib.loads(path.read_text(encoding="utf-8-sig")), _KEYS, str(path))
+        table = _checked({"source": ""} | tomli.loads(path.read_text(encoding="utf-8-sig")), _KEYS, str(path))
         methods, listed = _methods(table, path), _scenes(table, path)
         dataparser = shlex.split(table["dataparser"])
     except OSError as error:

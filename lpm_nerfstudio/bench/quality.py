@@ -10,12 +10,12 @@ from pathlib import Path
 from urllib.parse import quote
 
 from lpm_nerfstudio.bench import yardstick as yardsticks
-from lpm_nerfstudio.bench.commands import Training, call, default_threads, with_threads
+from lpm_nerfstudio.bench.processes import call, default_threads, with_threads
 from lpm_nerfstudio.bench.protocol import Protocol
-from lpm_nerfstudio.bench.quality_plot import plot_summary
-from lpm_nerfstudio.bench.quality_table import quality_tables, summarise
-from lpm_nerfstudio.bench.records import Record, publish
+from lpm_nerfstudio.bench.quality_report import plot_summary, quality_tables, summarise
+from lpm_nerfstudio.bench.results import Record, publish
 from lpm_nerfstudio.bench.yardstick import YardstickTraining
+from lpm_nerfstudio.commands import Training
 from lpm_nerfstudio.errors import UserError
 
 _YARDSTICK = "yardstick"

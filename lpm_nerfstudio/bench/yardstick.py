@@ -5,12 +5,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from lpm_nerfstudio.bench import commands
+from lpm_nerfstudio import commands
+from lpm_nerfstudio.bench.processes import with_threads
 from lpm_nerfstudio.cache import cache_folder
 from lpm_nerfstudio.errors import UserError
 
 ENVIRONMENT = {
-    **commands.with_threads(1),
+    **with_threads(1),
     "NUMBA_CACHE_DIR": str(cache_folder("yardstick")),
     "PYTHONDONTWRITEBYTECODE": "1",  # its folder is not ours to write in
 }
@@ -39,7 +40,7 @@ class YardstickTraining:
     def run(self) -> dict:
         log = self.output_dir / "train.log"
         usage = commands.run(self.command, log, ENVIRONMENT)
-        printed = json.loads([line for line in log.read_text().splitlines() if line.startswith("{")][-1])
+        printed = json.loads([line for line in log.read_text("utf-8").splitlines() if line.startswith("{")][-1])
         return {name: printed[name] for name in ("psnr", "ssim", "gaussians", "steps")} | {
             "train_seconds": printed["cpu_seconds"],
             "wall_seconds": usage.seconds,

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
-from lpm_nerfstudio.bench import commands
+from lpm_nerfstudio import commands
 from lpm_nerfstudio.demo.scene import write_scene
 
 

@@ -15,10 +15,11 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 from torchmetrics.functional.image import learned_perceptual_image_patch_similarity, lpips
 
-from lpm_nerfstudio.bench import commands, quality
+from lpm_nerfstudio import commands
+from lpm_nerfstudio.bench import quality
 from lpm_nerfstudio.bench.paper_scores import load_network, paper_scores
 from lpm_nerfstudio.bench.protocol import SHIPPED, read_protocol
-from lpm_nerfstudio.bench.speed.probes.ns_train import ns_train
+from lpm_nerfstudio.bench.speed.ns_train import ns_train
 from lpm_nerfstudio.cli.main import main
 from lpm_nerfstudio.demo.scene import write_scene
 from lpm_nerfstudio.errors import UserError

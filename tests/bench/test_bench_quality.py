@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from lpm_nerfstudio.bench.commands import Training
 from lpm_nerfstudio.bench.protocol import SHIPPED, read_protocol
 from lpm_nerfstudio.cli.main import main
+from lpm_nerfstudio.commands import Training
 from lpm_nerfstudio.demo.scene import write_scene
 
 PROTOCOL = """

@@ -4,7 +4,7 @@ import pytest
 import torch
 from gsplat.cuda._torch_impl import _quat_scale_to_covar_preci
 
-from lpm_nerfstudio.bench.speed.probes.replicas import subdivided
+from lpm_nerfstudio.bench.speed.replicas import subdivided
 
 
 def gaussians(count):

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from gpu_check.scene import pack
 from lpm_nerfstudio.demo.scene import write_scene
-from lpm_nerfstudio.gpu_check.scene import pack
 
 sys.path.append(str(Path(__file__).parents[1] / "render"))  # for its dense blending
 

@@ -16,7 +16,7 @@ from pretend_gpu import OnGpu, held, placed, pretend_gpu
 from test_gsplat_calls import blend, blend_gaussians, blend_surfels, project_gaussians
 from torch.utils._python_dispatch import _disable_current_modes
 
-from lpm_nerfstudio.render.dense import pixel_grid
+from reference.dense import pixel_grid
 
 
 def _where_drawn(drawn, values, otherwise):

@@ -9,10 +9,10 @@ import pytest
 import torch
 from nerfstudio.configs.method_configs import all_methods
 
+from gpu_check.agreement import compare
+from gpu_check.kit import entry_points
+from gpu_check.scene import packed
 from lpm_nerfstudio.density.population import Population
-from lpm_nerfstudio.gpu_check.agreement import compare
-from lpm_nerfstudio.gpu_check.kit import entry_points
-from lpm_nerfstudio.gpu_check.scene import packed
 from lpm_nerfstudio.render import cuda
 
 RUN, ROUND = 2400, 1000

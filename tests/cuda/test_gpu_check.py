@@ -9,12 +9,12 @@ import zipfile
 import numpy as np
 import pytest
 
-from lpm_nerfstudio.bench.commands import Training
+from gpu_check import kit, parts
+from gpu_check.profiling import profile_size
+from gpu_check.scene import packed
+from gpu_check.training import train
+from lpm_nerfstudio.commands import Training
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.gpu_check import kit, parts
-from lpm_nerfstudio.gpu_check.profiling import profile_size
-from lpm_nerfstudio.gpu_check.scene import packed
-from lpm_nerfstudio.gpu_check.training import train
 from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig
 
 
@@ -95,5 +95,6 @@ def test_it_refuses_to_pass_a_cpu_or_half_a_kit_off_as_the_check(check, tmp_path
 
 
 def test_it_starts_with_the_standard_library_alone():
-    command = [sys.executable, "-S", "-m", "lpm_nerfstudio.gpu_check", "run", "warp"]
-    assert "no part 'warp'" in subprocess.run(command, cwd=kit.CHECKOUT, capture_output=True, text=True).stderr
+    command = [sys.executable, "-S", "-m", "gpu_check", "run", "warp"]
+    options = {"cwd": kit.CHECKOUT, "env": {"PYTHONPATH": "scripts"}}
+    assert "no part 'warp'" in subprocess.run(command, **options, capture_output=True, text=True).stderr

@@ -5,12 +5,12 @@ import pytest
 import torch
 from PIL import Image
 
-from lpm_nerfstudio.demo import room
 from lpm_nerfstudio.matching.config import MatchingConfig
 from lpm_nerfstudio.matching.match import match_views
 from lpm_nerfstudio.views import Views
 from lpm_nerfstudio.zones.error_maps import ErrorMaps, error_map
 from lpm_nerfstudio.zones.zones import find_zones
+from reference import room
 
 VIEWS, WIDTH, HEIGHT = 16, 320, 240
 

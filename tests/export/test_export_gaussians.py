@@ -16,8 +16,8 @@ from lpm_nerfstudio.export.formats import Codec
 from lpm_nerfstudio.export.shrink import contributions
 from lpm_nerfstudio.export.splats import Splats
 from lpm_nerfstudio.plugin.posed_images import PosedImages
-from lpm_nerfstudio.render.dense import rasterise_densely
 from lpm_nerfstudio.views import Views
+from reference.dense import rasterise_densely
 
 INTRINSICS = torch.tensor([[30.0, 0, 16], [0, 30, 12], [0, 0, 1]])
 BACKGROUND = torch.tensor([0.2, 0.5, 0.7])

@@ -30,8 +30,8 @@ from test_viewer_safety import visit
 
 from lpm_nerfstudio.cli.main import main
 from lpm_nerfstudio.demo.scene import write_scene
-from lpm_nerfstudio.demo.truth import distances_to_solids
 from lpm_nerfstudio.plugin import methods
+from reference.truth import distances_to_solids
 
 HOSTS = {"mip": "still_life", "pixel": "still_life", "2dgs": "still_life", "spacetime": "moving_scene"}
 """The end of each method's name, and the fixture that gives it a capture."""

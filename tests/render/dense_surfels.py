@@ -4,8 +4,8 @@ import torch
 from gsplat.cuda._torch_impl import _quat_to_rotmat
 from gsplat.cuda._torch_impl_2dgs import _fully_fused_projection_2dgs
 
-from lpm_nerfstudio.render.dense import blend_weights, nearest_first, pixel_grid, shade
 from lpm_nerfstudio.render.types import LEAST_FACING, Rendering, Surface
+from reference.dense import blend_weights, nearest_first, pixel_grid, shade
 
 
 def project_as_gsplat(means, quats, scales, poses, intrinsics, width, height):

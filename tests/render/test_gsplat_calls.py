@@ -10,7 +10,7 @@ from test_rasteriser import differentiate as differentiate_gaussians
 from test_surfels import differentiate as differentiate_surfels
 
 from lpm_nerfstudio.render import cuda, rasterise
-from lpm_nerfstudio.render.dense import blend_weights, nearest_first, pixel_grid
+from reference.dense import blend_weights, nearest_first, pixel_grid
 
 
 def project_gaussians(

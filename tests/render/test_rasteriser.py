@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from render_scenes import BACKGROUND, random_scene
 
-from lpm_nerfstudio.render.dense import rasterise_densely
 from lpm_nerfstudio.render.rasterise import rasterise, rasterise_surfels
 from lpm_nerfstudio.render.types import Gaussians
+from reference.dense import rasterise_densely
 
 
 def differentiate(render, scene, dtype, **options):

@@ -1,1 +1,1 @@
-"""The speed suite. `suite` plans it, and each module of `probes` measures in a process of its own."""
+"""The speed suite. `suite` plans it, and calls the modules that measure, each in a process of its own."""

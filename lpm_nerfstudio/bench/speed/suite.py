@@ -1,5 +1,6 @@
 """Takes the speed suite's measurements, one process at a time. Each is a record, and so is what it needs first."""
 
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -7,14 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
-from lpm_nerfstudio.bench import commands, yardstick
-from lpm_nerfstudio.bench.commands import Training, default_threads, with_threads
-from lpm_nerfstudio.bench.records import Record, publish
+from lpm_nerfstudio import commands
+from lpm_nerfstudio.bench import yardstick
+from lpm_nerfstudio.bench.processes import call, default_threads, with_threads
+from lpm_nerfstudio.bench.results import Record, publish
 from lpm_nerfstudio.bench.speed import plan
-from lpm_nerfstudio.bench.speed.launch import probe
 from lpm_nerfstudio.bench.speed.plan import SIZES, Part, SizeName
-from lpm_nerfstudio.bench.speed.posing import time_posing
 from lpm_nerfstudio.bench.speed.tables import speed_tables
+from lpm_nerfstudio.cache import cache_folder
+from lpm_nerfstudio.commands import Training
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.schedule import FULL_RUN
 
@@ -24,6 +26,10 @@ _SOURCE_STEPS = 3000
 _MATCHED_SCENE = {"width": 160, "height": 120, "supersampling": 1}  # tracks cost the same at any resolution
 _FIXED_GAUSSIANS = ("--pipeline.model.refine-every", plan.NEVER)
 _INTERPOLATION_STEPS = 4
+
+
+def probe(function: str, folder: Path, environment: dict[str, str], /, **arguments: object) -> dict:
+    return call(f"{__package__}.{function}", folder, environment, **arguments)
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ class Suite:
 
     def _scene(self, name: str, **settings: int) -> Path:
         def generate(folder: Path) -> dict:
-            return probe("scenes:generate", folder, self._environment, folder=folder / "scene", settings=settings)
+            return probe("captures:generate", folder, self._environment, folder=folder / "scene", settings=settings)
 
         self._prepared(f"inputs/{name}", settings, generate)
         return self.output_dir / "inputs" / name / "scene"
@@ -114,7 +120,7 @@ class Suite:
     def _first_step(self, scene: Path, folder: Path, environment: dict[str, str]) -> dict:
         training = Training(_METHOD, scene, folder, steps=1)
         training.clear()
-        return probe("ns_train:time_startup", folder, environment, command=training.command)
+        return probe("ns_train:time_first_step", folder, environment, command=training.command)
 
     def _startup(self) -> dict:
         scene = self._scene("demo")
@@ -124,7 +130,7 @@ class Suite:
                 environment = self._environment | {"LPM_CACHE_DIR": cache}
                 cold = self._first_step(scene, folder, environment)
                 repeats = [
-                    self._first_step(scene, folder, environment) | probe("imports:time_imports", folder, environment)
+                    self._first_step(scene, folder, environment) | probe("stopwatch:time_imports", folder, environment)
                     for _ in range(plan.STARTUP_REPEATS)
                 ]
             figures = "first_step_seconds", "imported_seconds", "entry_point_seconds"
@@ -135,9 +141,26 @@ class Suite:
 
     def _poses(self) -> dict:
         images = (self.photographs or self._scene("demo") / "images").absolute()
-        return self._measured(
-            "poses", {"images": images}, lambda folder: time_posing(images, folder, self._environment, self.threads)
-        )
+
+        def measure(folder: Path) -> dict:
+            video, environment = folder / "video.mp4", self._environment
+            probe("captures:film", folder, environment, photographs=images, video=video)
+            baseline = {"photographs": images, "threads": self.threads}
+            return {
+                "photographs": self._first_step_without_poses(images, folder),
+                "video": self._first_step_without_poses(video, folder),
+                "exhaustive": probe("captures:time_exhaustive_pipeline", folder, environment, **baseline),
+            }
+
+        return self._measured("poses", {"images": images}, measure)
+
+    def _first_step_without_poses(self, data: Path, folder: Path) -> dict:
+        """The cache holds the compiled kernels and nothing else."""
+        scene = self._scene("demo")
+        self._measured("warm-up", {}, lambda folder: self._first_step(scene, folder, self._environment))
+        with tempfile.TemporaryDirectory() as cache:
+            shutil.copytree(commands.make_folder(cache_folder("kernels")), Path(cache, "kernels"))
+            return self._first_step(data, folder, self._environment | {"LPM_CACHE_DIR": cache})
 
     def _matching(self, size: SizeName) -> dict:
         scene = self._scene(f"images-{SIZES[size].images}", views=SIZES[size].images, **_MATCHED_SCENE)
@@ -197,7 +220,7 @@ class Suite:
             method = _METHOD if host == "plain" else f"{_METHOD}-{host}"
             training = self._training(f"{size}/host-{host}", size, *_FIXED_GAUSSIANS, method=method)
             settings = {"steps": steps, "frames": SIZES[size].frames, "with_times": with_times}
-            results[host] = self._on_replica("hosts:time_host", training, size, self.threads, **settings)
+            results[host] = self._on_replica("training:time_host", training, size, self.threads, **settings)
         return results
 
     def _growth(self) -> dict:

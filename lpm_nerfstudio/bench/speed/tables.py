@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from lpm_nerfstudio.bench.markdown import table
+from lpm_nerfstudio.bench.results import table
 from lpm_nerfstudio.bench.speed.plan import GROWTH_STEPS, SIZES, SizeName
-from lpm_nerfstudio.bench.speed.posing import posing_rows
 
 Rows = Iterator[tuple[str, str]]
 _COMMANDS = {"eval": "ns-eval", "render": "ns-render", "export": "ns-lpm export", "nerfstudio_export": "ns-export"}
@@ -16,7 +15,7 @@ def speed_tables(results: dict) -> str:
     if whole := [row for part, rows in parts.items() if part in results for row in rows(results[part])]:
         sections.append(table(["", "400×300"], whole))
     if "poses" in results:
-        sections.append(table(["", "without poses"], list(posing_rows(results["poses"]))))
+        sections.append(table(["", "without poses"], list(_poses(results["poses"]))))
     columns = {name: dict(_rows_of_size(measured, name, threads)) for name, measured in results["sizes"].items()}
     if labels := dict.fromkeys(label for column in columns.values() for label in column):
         header = [f"{SIZES[name].gaussians:,} at {SIZES[name].width}×{SIZES[name].height}" for name in columns]
@@ -55,6 +54,18 @@ def _startup(startup: dict) -> Rows:
     yield "our entry points add", _time(startup["entry_point_seconds"])
 
 
+def _poses(posing: dict) -> Rows:
+    theirs = posing["exhaustive"]
+    for kind in "photographs", "video":
+        yield f"first step done, from {kind}", _placed(posing[kind], posing[kind]["first_step_seconds"])
+    yield "poses alone, by pycolmap's exhaustive pipeline", _placed(theirs, theirs["seconds"])
+    yield "gain over it, from photographs", f"{theirs['seconds'] / posing['photographs']['first_step_seconds']:.1f}×"
+
+
+def _placed(result: dict, seconds: float) -> str:
+    return f"{seconds:.1f} s ({result['cpu_seconds']:.1f} s of CPU), {result['registered']} images placed"
+
+
 def _growth(growth: dict) -> Rows:
     quarters = ", ".join(f"{resident / 2**20:,.0f}" for resident in growth["resident_bytes_by_quarter"])
     yield f"memory in each quarter of {GROWTH_STEPS:,} steps", f"{quarters} MiB"
@@ -73,8 +84,6 @@ def _against_yardstick(step: dict, figure: str, label: str, threads: int) -> Row
 
 
 def _other_frames(ours: dict) -> Rows:
-    dense = ours["dense_frame_seconds"]
-    yield "dense torch frame, scaled from a sample", f"{_time(dense)} ({dense / ours['frame_seconds']:,.0f}× ours)"
     yield "viewer frame", _time(ours["viewer_frame_seconds"])
     yield "evaluation, one image", _time(ours["eval_image_seconds"])
 

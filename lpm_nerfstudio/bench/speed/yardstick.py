@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from lpm_nerfstudio.bench.speed.plan import FIRST_STEP, NEVER, UNMOVED, WARM_UP_STEPS
-from lpm_nerfstudio.bench.speed.probes.frames import spread_cameras
-from lpm_nerfstudio.bench.speed.probes.replicas import read_replica
-from lpm_nerfstudio.bench.speed.probes.timing import median_seconds, step_times
+from lpm_nerfstudio.bench.speed.replicas import read_replica
+from lpm_nerfstudio.bench.speed.stopwatch import median_seconds, step_times
+from lpm_nerfstudio.bench.speed.training import spread_cameras
 from lpm_nerfstudio.schedule import FULL_RUN
 
 _PLACEHOLDER_POINTS = 16

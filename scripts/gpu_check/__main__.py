@@ -3,13 +3,13 @@
 import argparse  # tyro is in the kit, which is not unpacked yet
 from pathlib import Path
 
+from gpu_check.kit import THIS_PYTHON, Kit
+from gpu_check.parts import FULL, PARTS, REHEARSAL, Check
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
-from lpm_nerfstudio.gpu_check.kit import THIS_PYTHON, Kit
-from lpm_nerfstudio.gpu_check.parts import FULL, PARTS, REHEARSAL, Check
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m lpm_nerfstudio.gpu_check", description=__doc__)
+    parser = argparse.ArgumentParser("python -m gpu_check", description=__doc__)
     parser.add_argument("--kit", type=Path, default=Path("gpu-kit"), help="the folder of wheels and the scene")
     commands = parser.add_subparsers(dest="command", required=True)
     prepare = commands.add_parser("prepare", help="make the kit, where the project is installed and pip has a network")

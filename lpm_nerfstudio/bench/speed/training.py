@@ -1,21 +1,23 @@
-"""`ns-train` on a replica: its steps, its rounds of LPM and its memory."""
+"""`ns-train` on a replica: its steps, frames, rounds of LPM and memory."""
 
-import resource
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from statistics import median
 from typing import Any
 from unittest.mock import patch
 
 import psutil
 import torch
+from nerfstudio.cameras.cameras import Cameras
+from nerfstudio.data.dataparsers.nerfstudio_dataparser import Nerfstudio
+from nerfstudio.viewer_legacy.server.viewer_utils import SetTrace
 
-from lpm_nerfstudio.bench.commands import resident_bytes
+from lpm_nerfstudio.bench.processes import peak_memory
+from lpm_nerfstudio.bench.speed.ns_train import after_each_step, ns_train
 from lpm_nerfstudio.bench.speed.plan import FIRST_STEP, WARM_UP_STEPS
-from lpm_nerfstudio.bench.speed.probes.frames import time_frames
-from lpm_nerfstudio.bench.speed.probes.ns_train import after_each_step, ns_train
-from lpm_nerfstudio.bench.speed.probes.replicas import read_replica
-from lpm_nerfstudio.bench.speed.probes.timing import step_times, timed
+from lpm_nerfstudio.bench.speed.replicas import read_replica
+from lpm_nerfstudio.bench.speed.stopwatch import median_seconds, step_times, timed
 from lpm_nerfstudio.density.strategy import LpmStrategy
 from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
 from lpm_nerfstudio.plugin.methods import splatfacto_lpm
@@ -89,6 +91,59 @@ def _memory(pipeline: Any) -> dict:
     )
     return {
         "gaussians": pipeline.model.num_points,
-        "peak_bytes": resident_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss),
+        "peak_bytes": peak_memory(),
         "needed_bytes": _COPIES_OF_PARAMETERS * parameters + images,
     }
+
+
+_parse = Nerfstudio._generate_dataparser_outputs
+
+
+def time_host(command: list[str], replica: str, steps: int, frames: int, with_times: bool) -> dict:
+    step_ends: list[float] = []
+    schedule = range(FIRST_STEP, FIRST_STEP + WARM_UP_STEPS + steps)
+    with patch.object(Nerfstudio, "_generate_dataparser_outputs", _parse_with_times) if with_times else nullcontext():
+        pipeline = train_replica(
+            command, replica, schedule, lambda step: step_ends.append(time.perf_counter())
+        ).pipeline
+    cameras = spread_cameras(pipeline.datamanager.train_dataset.cameras, frames)
+    return step_times(step_ends) | {
+        "frame_seconds": median_seconds(pipeline.model.eval().get_outputs_for_camera, cameras)
+    }
+
+
+def _parse_with_times(*args: Any, **kwargs: Any) -> Any:
+    """As if one camera had filmed the still scene."""
+    outputs = _parse(*args, **kwargs)
+    outputs.cameras.times = torch.linspace(0, 1, len(outputs.cameras))[:, None]
+    return outputs
+
+
+def spread_cameras(cameras: Cameras, count: int) -> list[Cameras]:
+    return [cameras[view : view + 1] for view in (i * len(cameras) // count for i in range(count))]
+
+
+@torch.no_grad()
+def time_frames(pipeline: Any, count: int) -> dict:
+    model, held_out = pipeline.model, len(pipeline.datamanager.eval_dataset)
+    cameras = spread_cameras(pipeline.datamanager.train_dataset.cameras, count)
+
+    def viewer_frame(camera: Cameras) -> None:
+        with SetTrace(_trace):
+            model.get_outputs_for_camera(camera)
+
+    model.train()  # which renders no depth, like the yardstick
+    seconds = {"frame_seconds": median_seconds(model.get_outputs, cameras)}
+    evaluations: list[float] = []
+    scores = timed(pipeline.get_average_eval_image_metrics, evaluations)()
+    model.eval()
+    return seconds | {
+        "psnr": scores["psnr"],
+        "viewer_frame_seconds": median_seconds(viewer_frame, cameras),
+        "eval_image_seconds": evaluations[0] / held_out,
+    }
+
+
+def _trace(*event: object) -> Any:
+    """The viewer looks for an interruption at every line of Python."""
+    return _trace

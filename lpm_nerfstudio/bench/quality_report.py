@@ -1,10 +1,15 @@
-"""The runs of a protocol, summed up over seeds and scenes."""
+"""The runs of a protocol, summed up over seeds and scenes, as tables and a plot."""
 
 from collections import defaultdict
+from pathlib import Path
 from statistics import fmean
 
-from lpm_nerfstudio.bench.markdown import as_text, table
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
 from lpm_nerfstudio.bench.protocol import Protocol
+from lpm_nerfstudio.bench.results import as_text, table
 
 _COLUMNS = {  # heading, unit and format
     "psnr": ("PSNR", 1, ".2f"),
@@ -93,3 +98,27 @@ def _beside_the_paper(summary: list[dict], protocol: Protocol) -> str:
         rows.append([label, *_cells(means[label], figures, protocol), *published])
     header = ["method", *(_COLUMNS[figure][0] for figure in figures), "published method", "published PSNR"]
     return f"{table(header, rows)}\n\n{as_text(protocol.source)}".strip()
+
+
+_AXES = {"gaussians": "Gaussians", "train_seconds": "training time (s)"}
+_MARKERS = "osD^vP<>X*"
+
+
+@rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "lpm"})
+def plot_summary(summary: list[dict], path: Path) -> None:
+    """One mark for each method, over all the scenes. Its bar is the range over seeds."""
+    rows = [row for row in summary if row["scene"] is None] or summary
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, (name, label) in zip(panels, _AXES.items(), strict=True):
+        marks = []
+        for index, row in enumerate(rows):
+            psnr, marker = row["psnr"], _MARKERS[index % len(_MARKERS)]
+            marks += axes.plot(row[name]["mean"], psnr["mean"], marker, color=f"C{index}")
+            axes.vlines(row[name]["mean"], psnr["min"], psnr["max"], color=f"C{index}")
+        axes.set(xlabel=label, xlim=(0, None))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+    panels[0].set_ylabel("held-out PSNR (dB)")
+    figure.legend(marks, [row["method"] for row in rows], loc="outside right center", frameon=False)
+    figure.savefig(path, metadata={"Date": None})

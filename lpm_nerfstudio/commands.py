@@ -8,15 +8,16 @@ import sys
 import sysconfig
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from lpm_nerfstudio.errors import UserError
 
 Command = Sequence[object]
 """A program and its arguments, each of which is passed as its `str`."""
 
+MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _LINES_QUOTED = 5
 
 
@@ -24,8 +25,6 @@ _LINES_QUOTED = 5
 class Usage:
     """What a command took."""
 
-    started: float
-    """In seconds since the epoch."""
     seconds: float
     peak_bytes: int
     """Resident memory, which leaves out a GPU's."""
@@ -34,33 +33,40 @@ class Usage:
 def run(command: Command, log: Path, environment: Mapping[str, str] | None = None) -> Usage:
     """Runs a command of this Python installation, with its output in `log`. Raises `UserError` if it fails."""
     path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    variables = {**os.environ, "PATH": path, **(environment or {})}
+    variables = {**os.environ, "PATH": path, "PYTHONIOENCODING": "utf-8", **(environment or {})}
+    program, *arguments = words(command)
+    program = shutil.which(program, path=path) or program  # Windows would search our PATH, not the child's.
     started = time.time()
-    with make_folder(log.parent).joinpath(log.name).open("w") as output:
+    with make_folder(log.parent).joinpath(log.name).open("wb") as output:
         process = subprocess.Popen(
-            words(command), stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=variables
+            [program, *arguments], stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=variables
         )
+    peak_bytes = _wait_for_peak_memory(process)
+    if process.returncode:
+        ending = "\n".join(log.read_text("utf-8", errors="replace").splitlines()[-_LINES_QUOTED:])
+        raise UserError(f"{command[0]} failed with status {process.returncode}. Its log, {log}, ends:\n{ending}")
+    return Usage(time.time() - started, peak_bytes)
+
+
+def _wait_for_peak_memory(process: subprocess.Popen) -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        # Windows forgets the peak when a process ends, and runs each command as the child of a launcher.
+        peak = 0
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                launcher = psutil.Process(process.pid)
+                peak = max(peak, *(each.memory_info().peak_wset for each in [launcher, *launcher.children(True)]))
+            time.sleep(0.1)
+        return peak
     _, status, resources = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        ending = "\n".join(log.read_text(errors="replace").splitlines()[-_LINES_QUOTED:])
-        raise UserError(f"{command[0]} failed with status {process.returncode}. Its log, {log}, ends:\n{ending}")
-    return Usage(started, time.time() - started, resident_bytes(resources.ru_maxrss))
-
-
-def call(function: str, folder: Path, environment: Mapping[str, str] | None = None, /, **arguments: object) -> Any:
-    """What `MODULE:FUNCTION` returns in a process of its own, whose log is in `folder`. Paths become strings."""
-    (make_folder(folder) / "arguments.json").write_text(json.dumps(arguments, default=str))
-    run([sys.executable, "-P", "-m", f"{__package__}.callee", function, folder], folder / "call.log", environment)
-    return json.loads((folder / "returned.json").read_text())
+    return resources.ru_maxrss * MAXRSS_UNIT
 
 
 def words(command: Command) -> list[str]:
     return [str(word) for word in command]
-
-
-def resident_bytes(ru_maxrss: int) -> int:
-    return ru_maxrss if sys.platform == "darwin" else ru_maxrss * 1024
 
 
 def make_folder(folder: Path) -> Path:
@@ -75,16 +81,6 @@ def require_ffmpeg() -> None:
     """`ns-render` would find out only after training."""
     if shutil.which("ffmpeg") is None:
         raise UserError("ffmpeg, which makes the video, is not on PATH. Install it: apt-get install ffmpeg.")
-
-
-def with_threads(threads: int) -> dict[str, str]:
-    return {"OMP_NUM_THREADS": str(threads)}
-
-
-def default_threads() -> int:
-    """How many threads a command may use if it is not told."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return int(os.environ.get("OMP_NUM_THREADS") or cores)
 
 
 @dataclass(frozen=True)
@@ -122,7 +118,7 @@ class Training:
         """Trains from the start. Returns the run's summary, with its wall time and peak memory."""
         self.clear()
         usage = run(self.command, self.output_dir / "train.log", environment)
-        summary = json.loads((self.folder / "summary.json").read_text())
+        summary = json.loads((self.folder / "summary.json").read_bytes())
         if summary["steps"] != self.steps:
             raise UserError(f"{self.folder} stopped after {summary['steps']} of {self.steps} steps. Run it again.")
         return summary | {"wall_seconds": usage.seconds, "peak_bytes": usage.peak_bytes}

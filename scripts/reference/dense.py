@@ -1,6 +1,6 @@
 """A slow, plain renderer: gsplat's torch projection and harmonics, and every Gaussian blended into every pixel.
 
-It shares no code with the kernels. Tests hold them to it, and the speed suite times it as a baseline.
+It shares no code with the kernels. The tests hold them to it.
 """
 
 import torch

@@ -9,7 +9,8 @@ from unittest.mock import patch
 from nerfstudio.engine.callbacks import TrainingCallback, TrainingCallbackLocation
 from nerfstudio.scripts.train import entrypoint
 
-from lpm_nerfstudio.bench.speed.probes.timing import timed
+from lpm_nerfstudio.bench.processes import seconds_since_call
+from lpm_nerfstudio.bench.speed.stopwatch import timed
 from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
 from lpm_nerfstudio.plugin.trainer import LpmTrainer
 
@@ -32,17 +33,19 @@ def after_each_step(trainer: Any, action: Callable[[int], None]) -> None:
     trainer.callbacks.append(TrainingCallback([TrainingCallbackLocation.AFTER_TRAIN_ITERATION], action))
 
 
-def time_startup(command: list[str]) -> dict:
-    """Up to the end of the first step, which is when the kernels have been compiled or loaded."""
-    step_ends: list[float] = []
+def time_first_step(command: list[str]) -> dict:
+    """From the launch to the end of the first step, which is when the kernels have been compiled or loaded."""
+    ends: list[dict] = []
     matching: list[float] = []
+
+    def note_time(step: int) -> None:
+        ends.append({"first_step_seconds": seconds_since_call(), "cpu_seconds": time.process_time()})
+
     with patch.object(LpmDatamanager, "match_training_views", timed(LpmDatamanager.match_training_views, matching)):
-        trainer = ns_train(
-            command, lambda trainer: after_each_step(trainer, lambda step: step_ends.append(time.time()))
-        )
-    return {
-        "first_step_at": step_ends[0],
+        trainer = ns_train(command, lambda trainer: after_each_step(trainer, note_time))
+    data = trainer.pipeline.datamanager
+    return ends[0] | {
+        "registered": len({*data.train_dataset.image_filenames, *data.eval_dataset.image_filenames}),
         "matching_seconds": sum(matching),
         "matcher": trainer.config.pipeline.datamanager.matching.matcher,
-        "matches": len(trainer.pipeline.model.strategy.matches),
     }

@@ -1,7 +1,6 @@
 """A whole run of the real `ns-train`, with LPM's share of its time and its peak memory."""
 
 import json
-import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,11 +8,11 @@ from unittest.mock import patch
 
 import torch
 
-from lpm_nerfstudio.bench.commands import resident_bytes
-from lpm_nerfstudio.bench.speed.probes.ns_train import ns_train
-from lpm_nerfstudio.bench.speed.probes.timing import timed
+from gpu_check.scene import packed
+from lpm_nerfstudio.bench.processes import peak_memory
+from lpm_nerfstudio.bench.speed.ns_train import ns_train
+from lpm_nerfstudio.bench.speed.stopwatch import timed
 from lpm_nerfstudio.density import strategy
-from lpm_nerfstudio.gpu_check.scene import packed
 from lpm_nerfstudio.plugin.runs.files import SUMMARY
 
 
@@ -25,8 +24,7 @@ def train(command: list[str], scene: str) -> dict:
 
 def summary_of(trainer: Any) -> dict:
     """On a GPU, the peak is of torch's tensors there."""
-    resident = resident_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
+    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak_memory()
     return json.loads((trainer.base_dir / SUMMARY).read_text()) | {"device": trainer.device, "peak_bytes": peak}
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lpm_nerfstudio.bench.speed.probes.ns_train import ns_train
-from lpm_nerfstudio.gpu_check.scene import packed
-from lpm_nerfstudio.gpu_check.training import summary_of
+from gpu_check.scene import packed
+from gpu_check.training import summary_of
+from lpm_nerfstudio.bench.speed.ns_train import ns_train
 
 IMAGE_TOLERANCE, GRADIENT_TOLERANCE = 2e-3, 2e-2
 """Of the norm. Fast arithmetic tips a few alphas over 1/255, and a few of L1's signs."""

@@ -4,14 +4,13 @@ import os
 import re
 import shutil
 import sys
-import tomllib
 import zipfile
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from lpm_nerfstudio.bench import commands
+from lpm_nerfstudio import commands
 from lpm_nerfstudio.errors import UserError
 
 CHECKOUT = Path(__file__).parents[2]
@@ -41,7 +40,7 @@ class Kit:
 
     def prepare(self, capture: Path, python: str, downscale_factor: int | None) -> None:
         """The wheels are of the versions installed here or, where one of those has none, of the latest before it."""
-        from lpm_nerfstudio.gpu_check.scene import pack
+        from gpu_check.scene import pack
 
         if not re.fullmatch(r"3\.\d+", python):
             raise UserError(f"The Python version is {python!r}. Give it as in 3.12.")
@@ -74,7 +73,7 @@ class Kit:
                 archive.extractall(work / "packages")
             (work / "packages" / wheel.name).touch()
         return {
-            "PYTHONPATH": os.pathsep.join(map(str, [CHECKOUT, work / "packages"])),
+            "PYTHONPATH": os.pathsep.join(map(str, [CHECKOUT, CHECKOUT / "scripts", work / "packages"])),
             "TORCH_EXTENSIONS_DIR": str(work / "extensions"),
             "NERFSTUDIO_METHOD_CONFIGS": _listed(entry_points("method")),
             "NERFSTUDIO_DATAPARSER_CONFIGS": _listed(entry_points("dataparser")),
@@ -83,8 +82,9 @@ class Kit:
 
 def entry_points(kind: str) -> dict[str, str]:
     """The checkout's, which need not be installed."""
-    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    return project["entry-points"][f"nerfstudio.{kind}_configs"]
+    project = (CHECKOUT / "pyproject.toml").read_text(encoding="utf-8")  # Python 3.10 has no parser for it.
+    section = project.partition(f'"nerfstudio.{kind}_configs"]')[2].partition("\n[")[0]
+    return dict(re.findall(r'^(\S+) = "(.+)"$', section, re.MULTILINE))
 
 
 def _listed(targets: dict[str, str]) -> str:

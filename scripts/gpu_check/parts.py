@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lpm_nerfstudio.bench.commands import Training, call, make_folder
+from gpu_check.kit import CHECKOUT, Kit, entry_points
+from gpu_check.targets import describe, targets
+from lpm_nerfstudio.bench.processes import call
+from lpm_nerfstudio.commands import Training, make_folder
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.gpu_check.kit import CHECKOUT, Kit, entry_points
-from lpm_nerfstudio.gpu_check.targets import describe, targets
 from lpm_nerfstudio.schedule import FULL_RUN
 
 PARTS = ("build", "hosts", "stock", "mcmc", "lpm", "profile")

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lpm_nerfstudio.bench.commands import make_folder
 from lpm_nerfstudio.capture.images import read_image
 from lpm_nerfstudio.capture.sources import Source
+from lpm_nerfstudio.commands import make_folder
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
 from lpm_nerfstudio.plugin.dataparser import CaptureParserConfig

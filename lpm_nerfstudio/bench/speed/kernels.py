@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from lpm_nerfstudio.bench.speed.plan import FIRST_STEP, WARM_UP_STEPS
-from lpm_nerfstudio.bench.speed.probes.timing import median_seconds, timed
-from lpm_nerfstudio.bench.speed.probes.training import train_replica
+from lpm_nerfstudio.bench.speed.stopwatch import median_seconds, timed
+from lpm_nerfstudio.bench.speed.training import train_replica
 from lpm_nerfstudio.render.cpu import adam, binning, blending, layout, loss, projection
 from lpm_nerfstudio.render.cpu.simd import LANES, bits, lane_numbers
 

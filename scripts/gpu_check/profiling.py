@@ -11,12 +11,12 @@ from unittest.mock import patch
 import torch
 from torch.profiler import profile
 
+from gpu_check.scene import packed
+from gpu_check.training import lpm_timed, summary_of, wait_for_gpu
+from lpm_nerfstudio.bench.speed.ns_train import after_each_step, ns_train
 from lpm_nerfstudio.bench.speed.plan import FIRST_STEP
-from lpm_nerfstudio.bench.speed.probes.ns_train import after_each_step, ns_train
-from lpm_nerfstudio.bench.speed.probes.replicas import subdivided
+from lpm_nerfstudio.bench.speed.replicas import subdivided
 from lpm_nerfstudio.density.strategy import LpmStrategy
-from lpm_nerfstudio.gpu_check.scene import packed
-from lpm_nerfstudio.gpu_check.training import lpm_timed, summary_of, wait_for_gpu
 from lpm_nerfstudio.plugin.runs.checkpoints import GAUSSIANS, read_checkpoint
 
 _PROFILED_STEPS = 10

@@ -1,16 +1,18 @@
-"""Results on disk, so that a benchmark picks up where it stopped."""
+"""Results on disk, so that a benchmark picks up where it stopped, and as Markdown tables."""
 
 import json
 import platform
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import psutil
+from rich.cells import cell_len, set_cell_size
 
-from lpm_nerfstudio.bench.commands import make_folder
+from lpm_nerfstudio.commands import make_folder
 
 
 @dataclass(frozen=True)
@@ -57,3 +59,15 @@ def publish(output_dir: Path, results: dict, tables: str) -> None:
     (output_dir / "results.json").write_text(json.dumps({"machine": machine, **results}, indent=2))
     (output_dir / "results.md").write_text(tables + "\n", encoding="utf-8")
     print(f"\n{tables}\n\nWritten to {output_dir / 'results.md'}, with every figure in results.json beside it.")
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [[as_text(cell) for cell in row] for row in [header, *rows]]
+    widths = [max(3, *map(cell_len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(set_cell_size, line, widths))} |" for line in lines)
+
+
+def as_text(cell: str) -> str:
+    """Names of scenes and methods are the user's, and may hold anything."""
+    return re.sub(r"([\\|`*_\[\]<>&~])", r"\\\1", " ".join(cell.split()))
