@@ -29,6 +29,8 @@ _FORKS.set_forkserver_preload([*_MODULES.values(), *(f"lpm_nerfstudio.{name}" fo
 _PATIENCE = 600
 
 METHODS = DEFAULT, PAPER = "splatfacto-lpm", "splatfacto-lpm-paper"
+SPACETIME = "splatfacto-lpm-spacetime"
+ALL_METHODS = (*METHODS, "splatfacto-lpm-mip", "splatfacto-lpm-pixel", "splatfacto-lpm-2dgs", SPACETIME)
 SHORT_RUN = [
     *("--max-num-iterations", 80, "--vis", "tensorboard", "--machine.seed", 3),
     *("--pipeline.model.refine-every", 10, "--pipeline.model.stop-split-at", 70),
