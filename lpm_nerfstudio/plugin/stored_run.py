@@ -23,8 +23,7 @@ from lpm_nerfstudio.plugin.photographs import photograph_of
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.posed_images import PosedImages
 from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
-from lpm_nerfstudio.plugin.runs.files import CONFIG
-from lpm_nerfstudio.plugin.runs.origin import read_settings
+from lpm_nerfstudio.plugin.runs.files import CONFIG, read_settings
 from lpm_nerfstudio.plugin.scores import image_scores
 from lpm_nerfstudio.render.loss import Image
 from lpm_nerfstudio.render.rasterise import rasterise

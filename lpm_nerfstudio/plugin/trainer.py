@@ -42,7 +42,8 @@ class LpmTrainer(Trainer):
     viewer_state: Any
 
     def __init__(self, config: Any, local_rank: int = 0, world_size: int = 1) -> None:
-        with CONSOLE.capture(), warnings.catch_warnings(action="ignore"):  # about a scaler that is never used
+        with CONSOLE.capture(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about a gradient scaler that is never used
             super().__init__(config, local_rank, world_size)
         self.stop_training, self.train_seconds = False, 0.0
         self._saver = Saver(config)

@@ -100,10 +100,10 @@ def take_hours_a_step_and_die_at(step):
 def announce_loads():
     usual = torch.load
 
-    def load(path, *arguments, mmap=False, **options):
-        if not mmap:
+    def load(path, map_location, *arguments, **options):
+        if map_location != "meta":
             print(f"Loading every value of {path.name}")
-        return usual(path, *arguments, mmap=mmap, **options)
+        return usual(path, map_location, *arguments, **options)
 
     torch.load = load
 

@@ -4,23 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.runs.files import read_tensors, write_tensors
 
 GAUSSIANS = "_model.gauss_params."
 """How the names of the per-Gaussian tensors begin, in a checkpoint's `pipeline`."""
-
-# Splatfacto's checkpoints hold learning rates as NumPy scalars, under either of NumPy's names for their constructor.
-_SCALAR = np.float64().__reduce__()[0]
-_NUMPY_SCALARS: list[Any] = [
-    np.dtype,
-    np.dtypes.Float64DType,
-    (_SCALAR, "numpy.core.multiarray.scalar"),
-    (_SCALAR, "numpy._core.multiarray.scalar"),
-]
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -47,8 +35,7 @@ def read_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
     """One of ours or, without a `format_version`, one of Splatfacto's."""
     has_others = len(saved_steps(path.parent)) > 1
     remedy = "Remove it to use the checkpoint before it." if has_others else "Copy it again, or train again."
-    with torch.serialization.safe_globals(_NUMPY_SCALARS):
-        checkpoint = read_tensors(path, remedy, lazily=lazily)
+    checkpoint = read_tensors(path, remedy, lazily=lazily)
     if f"{GAUSSIANS}means" not in checkpoint.get("pipeline", ()):
         raise UserError(f"{path} holds no Gaussians. Give a checkpoint of splatfacto or of a splatfacto-lpm method.")
     return checkpoint

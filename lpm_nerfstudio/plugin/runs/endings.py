@@ -13,9 +13,9 @@ from lpm_nerfstudio.errors import UserError
 def deferred_signals() -> Iterator[list[signal.Signals]]:
     """Collects the requests to stop. A repeated one changes nothing, since launchers often send two."""
     received: list[signal.Signals] = []
-    kinds = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as `nohup` sets it
-        kinds.append(signal.SIGHUP)
+    # Windows has SIGBREAK in place of SIGHUP, which `nohup` asks to have ignored.
+    hang_ups = [kind for kind in signal.Signals if kind.name in ("SIGHUP", "SIGBREAK")]
+    kinds = [signal.SIGINT, signal.SIGTERM, *(kind for kind in hang_ups if signal.getsignal(kind) != signal.SIG_IGN)]
     usual = {kind: signal.signal(kind, lambda number, _: received.append(signal.Signals(number))) for kind in kinds}
     try:
         yield received

@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
+from nerfstudio.engine.trainer import TrainerConfig
 
 from lpm_nerfstudio.errors import UserError
+from lpm_nerfstudio.plugin.compat import load_tensors
 
 CONFIG = "config.yml"
 CAMERAS = "cameras.pt"
@@ -29,29 +32,48 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, OSError, Runt
 
 @contextmanager
 def replacing(path: Path, run: Path) -> Iterator[Path]:
-    """Gives a file to write, which then becomes `path` in one move that survives a power cut."""
+    """Gives a file to write, which is synced to the disk and then becomes `path` in one move."""
     staged = run / _STAGED  # not beside the checkpoints, where nerfstudio takes every file for one
     try:
         yield staged
-        _sync(staged)
+        with staged.open("r+b") as file:  # Windows syncs only what is open for writing.
+            os.fsync(file.fileno())
         path.parent.mkdir(parents=True, exist_ok=True)
         staged.replace(path)
-        _sync(path.parent)
     finally:
         staged.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def write_text(run: Path, name: str, text: str) -> None:
     with replacing(run / name, run) as staged:
         staged.write_text(text, "utf8")
+
+
+class _PortableDumper(yaml.Dumper):
+    """Writes `Path` where YAML would write `PosixPath` or `WindowsPath`, which only one system can read."""
+
+    def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, Path):
+            self.alias_key = None
+            return self.represent_sequence("tag:yaml.org,2002:python/object/apply:pathlib.Path", [data.as_posix()])
+        return super().represent_data(data)
+
+
+def write_settings(run: Path, settings: TrainerConfig) -> None:
+    write_text(run, CONFIG, yaml.dump(settings, Dumper=_PortableDumper))
+
+
+def read_settings(path: Path) -> TrainerConfig:
+    try:
+        settings = yaml.load(path.read_text("utf8"), yaml.Loader)  # as every nerfstudio command reads it
+    except (yaml.YAMLError, OSError, ValueError):
+        settings = None
+    if not isinstance(settings, TrainerConfig) or not hasattr(settings, "vis"):  # the last entry of the file
+        raise UserError(
+            f"{path} is damaged, or names settings that are not installed here. Copy it again, or upgrade "
+            "lpm-nerfstudio if a newer version wrote it."
+        )
+    return settings
 
 
 def write_tensors(path: Path, run: Path, contents: dict[str, Any]) -> None:
@@ -61,7 +83,7 @@ def write_tensors(path: Path, run: Path, contents: dict[str, Any]) -> None:
                 torch.save({"format_version": FORMAT_VERSION, **contents}, file)
         except RuntimeError as error:  # torch hides a failed write behind its own failure to finish the archive
             raise error.__context__ or error from None
-        torch.load(staged, "cpu", weights_only=True, mmap=True)  # What cannot be read must not replace what can.
+        torch.load(staged, "meta", weights_only=True)  # What cannot be read must not replace what can.
 
 
 def read_tensors(path: Path, remedy: str, *, lazily: bool = False) -> dict[str, Any]:
@@ -70,7 +92,7 @@ def read_tensors(path: Path, remedy: str, *, lazily: bool = False) -> dict[str, 
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:  # torch does not compare the checksums that it writes
                 raise ValueError("a checksum does not match")
-        contents = torch.load(path, "cpu", weights_only=True, mmap=lazily)
+        contents = load_tensors(path, "meta" if lazily else "cpu")
         if not isinstance(contents, dict):
             raise ValueError("it holds something else")
     except _DAMAGE as error:

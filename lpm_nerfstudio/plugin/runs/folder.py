@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from lpm_nerfstudio.errors import UserError
@@ -44,7 +43,7 @@ class RunFolder:
             )
 
     def write_config(self) -> None:
-        files.write_text(self.path, files.CONFIG, yaml.dump(self._config))
+        files.write_settings(self.path, self._config)
 
     def write_cameras(self, datamanager: Any) -> None:
         store_cameras(self.path, datamanager)

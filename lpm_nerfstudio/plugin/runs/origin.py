@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from nerfstudio.data.dataparsers.base_dataparser import DataparserOutputs
 from nerfstudio.engine.trainer import TrainerConfig
 
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.runs.checkpoints import checkpoint_path, choose_step, read_checkpoint, saved_steps
-from lpm_nerfstudio.plugin.runs.files import CONFIG, FRAME
+from lpm_nerfstudio.plugin.runs.files import CONFIG, FRAME, read_settings
 
 
 @dataclass(frozen=True)
@@ -75,16 +74,3 @@ def find_origin(given: Path, config: TrainerConfig) -> Origin:
 
 def _checkpoint_at(path: Path, step: int | None) -> Path:
     return path if path.is_file() else checkpoint_path(path, choose_step(path, step))
-
-
-def read_settings(path: Path) -> Any:
-    try:
-        settings = yaml.load(path.read_text("utf8"), yaml.Loader)  # as every nerfstudio command reads it
-    except (yaml.YAMLError, OSError, ValueError):
-        settings = None
-    if not isinstance(settings, TrainerConfig) or not hasattr(settings, "vis"):  # the last entry of the file
-        raise UserError(
-            f"{path} is damaged, or names settings that are not installed here. Copy it again, or upgrade "
-            "lpm-nerfstudio if a newer version wrote it."
-        )
-    return settings

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from nerfstudio.utils import profiler, writer
 from nerfstudio.utils.rich_utils import CONSOLE
@@ -65,7 +65,7 @@ class Progress:
             f"{1000 * pace:.1f} ms a step, {left} left at this pace"
         )
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Progress":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,6 +1,5 @@
 """Decides when a run is saved, and never saves a ruined one over a good checkpoint."""
 
-import shlex
 import time
 from typing import Any
 
@@ -10,6 +9,7 @@ from nerfstudio.utils.misc import step_check
 from lpm_nerfstudio.plugin.runs import vitals
 from lpm_nerfstudio.plugin.runs.checkpoints import write_checkpoint
 from lpm_nerfstudio.plugin.runs.state import training_state
+from lpm_nerfstudio.shell import command_line
 
 MOST_UNSAVED_SECONDS = 600
 
@@ -46,7 +46,7 @@ class Saver:
     def how_to_resume(self) -> str:
         if self._saved_step is None:
             return ""
-        command = shlex.join(["ns-train", self._config.method_name, "--load-dir", str(self._config.get_base_dir())])
+        command = command_line(["ns-train", self._config.method_name, "--load-dir", str(self._config.get_base_dir())])
         if self._config.machine.num_machines > 1:
             command += ", with the --machine flags that each machine had"
         return f"The checkpoint of step {self._saved_step:,} is safe. To resume: {command}"

@@ -1,12 +1,12 @@
 """What a finished run prints last, and leaves in `summary.json`."""
 
 import json
-import shlex
 from pathlib import Path
 from typing import Any
 
 from lpm_nerfstudio.density.population import finite_rows
 from lpm_nerfstudio.plugin.runs import files, vitals
+from lpm_nerfstudio.shell import command_line
 
 
 def summarise(pipeline: Any, run: Path, steps: int, train_seconds: float, setup_seconds: float) -> None:
@@ -39,4 +39,4 @@ def _print_next_commands(run: Path) -> None:
         "Export it, as .ply or .spz": ["ns-lpm", "export", *config, "--output-path", str(run / "splat.ply")],
     }
     for purpose, words in commands.items():
-        print(f"{purpose}:\n  {shlex.join(words)}")
+        print(f"{purpose}:\n  {command_line(words)}")

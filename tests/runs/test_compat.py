@@ -1,0 +1,106 @@
+"""What plugin/compat.py assumes of the installed libraries, and that it says so when an assumption fails."""
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from nerfstudio.engine.trainer import TrainerConfig
+from nerfstudio.scripts.viewer import run_viewer
+from nerfstudio.utils import eval_utils
+
+from lpm_nerfstudio.errors import UserError
+from lpm_nerfstudio.plugin import compat
+from lpm_nerfstudio.shell import command_line
+
+
+class Reached(Exception):
+    """Ends a nerfstudio command at the call under test."""
+
+
+def test_eval_setup_asks_a_config_for_its_checkpoints_and_tells_its_path(tmp_path, monkeypatch):
+    def get_checkpoint_dir(_):
+        raise Reached(compat.config_being_opened())
+
+    (tmp_path / "config.yml").write_text(yaml.dump(TrainerConfig(method_name="splatfacto", optimizers={})))
+    monkeypatch.setattr(TrainerConfig, "get_checkpoint_dir", get_checkpoint_dir)
+    with pytest.raises(Reached) as reached:
+        eval_utils.eval_setup(tmp_path / "config.yml")
+    assert reached.value.args == (tmp_path / "config.yml",)
+    assert compat.config_being_opened() is None
+
+
+def test_a_changed_eval_setup_is_reported(monkeypatch):
+    monkeypatch.setattr(eval_utils, "eval_setup", lambda path: None)
+    with pytest.raises(UserError, match="eval_setup"):
+        compat.config_being_opened()
+
+
+def start_ns_viewer(monkeypatch):
+    """The host that it gives our viewer."""
+
+    def viewer(config, **_):
+        raise Reached(config.websocket_host)
+
+    def eval_setup(*_, **__):
+        compat.adapt_ns_viewer(lambda: viewer, "127.0.0.1")
+        datamanager = type("Datamanager", (), {"get_datapath": Path})
+        return TrainerConfig(method_name="any"), type("Pipeline", (), {"datamanager": datamanager}), None, 0
+
+    monkeypatch.setattr(run_viewer, "eval_setup", eval_setup)
+    with pytest.raises(Reached) as reached:
+        run_viewer.entrypoint()
+    return reached.value.args[0]
+
+
+@pytest.mark.parametrize(("flags", "host"), [([], "127.0.0.1"), (["--viewer.websocket-host", "0.0.0.0"], "0.0.0.0")])
+def test_ns_viewer_takes_our_viewer_and_is_private_unless_told(monkeypatch, flags, host):
+    monkeypatch.setattr(sys, "argv", ["ns-viewer", "--load-config", "config.yml", *flags])
+    monkeypatch.setattr(run_viewer, "ViewerState", None)
+    assert start_ns_viewer(monkeypatch) == host
+
+
+def test_a_changed_ns_viewer_is_reported(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["ns-viewer", "--load-config", "config.yml"])
+    monkeypatch.delattr(run_viewer, "ViewerState")
+    with pytest.raises(UserError, match="ViewerState"):
+        start_ns_viewer(monkeypatch)
+
+
+def test_nerfstudios_deprecated_decorators_are_silenced():
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        compat.hide_import_warnings()
+        importlib.reload(importlib.import_module("nerfstudio.field_components.activations"))
+    assert shown == []
+
+
+def test_numpy_scalars_are_skipped_and_no_code_is_run(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"rate": np.float64(0.5), "means": torch.arange(3.0)}, tmp_path / "splatfacto.ckpt")
+    assert compat.load_tensors(tmp_path / "splatfacto.ckpt", "cpu")["means"].tolist() == [0, 1, 2]
+    torch.save({"rate": np.float64(0.5), "other": Payload()}, tmp_path / "other.ckpt")
+    with pytest.raises(pickle.UnpicklingError):
+        compat.load_tensors(tmp_path / "other.ckpt", "cpu")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_printed_command_reaches_its_program_unchanged():
+    words = ["a b", "it's", "R&D (new)", "é;[x]"]
+    command = command_line([sys.executable, "-S", "-c", "import sys; print(ascii(sys.argv[1:]))", *words])
+    assert subprocess.check_output(command, shell=True, text=True).strip() == ascii(words)
+
+
+def test_windows_gets_double_quotes(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert command_line(["ns-train", r"C:\runs\a", r"C:\R&D", "it's"]) == r'''ns-train C:\runs\a "C:\R&D" "it's"'''
