@@ -3,48 +3,40 @@
 import torch
 from torch import Tensor
 
-from lpm_nerfstudio.density.strategy import LpmStrategy
-from lpm_nerfstudio.matching.config import MatchingConfig
-from lpm_nerfstudio.matching.match import match_views
-from lpm_nerfstudio.render.rasterise import rasterise  # gsplat's `rasterization` on CUDA, and our kernels on a CPU
-from lpm_nerfstudio.render.types import Gaussians
-from lpm_nerfstudio.views import Views
+import lpm_nerfstudio as lpm_ns
 
-RATES = {"means": 1.6e-4, "quats": 1e-3, "scales": 5e-3, "opacities": 0.05, "sh0": 2.5e-3, "shN": 1.25e-4}
+RATES = dict(means=1.6e-4, quats=1e-3, scales=5e-3, opacities=0.05, features_dc=2.5e-3, features_rest=1.25e-4)
 
 
-def train(views: Views, images: Tensor, points: Tensor, steps: int = 30_000) -> tuple[dict, LpmStrategy]:
+def train(views: lpm_ns.Views, images: Tensor, points: Tensor | None = None, steps: int = 30_000) -> tuple:
     """`views` are OpenCV pinholes, and `images` bytes, views × height × width × 3. All are on one device."""
-    count, device, (_, height, width, _) = len(points), points.device, images.shape
+    device, (_, height, width, _) = images.device, images.shape
+    known = {"config": lpm_ns.MatchingConfig(), "tracks": None, "seed_points": points, "device": device}  # LPM
+    matches = lpm_ns.match_views(views, lambda view: (images[view].cpu(), None), **known)  # LPM
+    lpm = lpm_ns.Lpm(views, matches.to(device), lpm_ns.LpmConfig(anchor_weight=0.2))  # LPM
+    first = lpm_ns.initial_gaussians(*(lpm.seed_points() if points is None else [points]))  # LPM can find the seeds
+
     extent = float((views.centres - views.centres.mean(0)).norm(dim=-1).max())
-    first = {
-        "means": points.clone(),
-        "quats": torch.rand(count, 4),
-        "scales": torch.full((count, 3), 0.02 * extent).log(),
-        "opacities": torch.full((count,), 0.1).logit(),
-        "sh0": torch.zeros(count, 1, 3),
-        "shN": torch.zeros(count, 15, 3),
-    }
     params = {name: torch.nn.Parameter(values.to(device)) for name, values in first.items()}
     rates = RATES | {"means": RATES["means"] * extent}
     optimizers = {name: torch.optim.Adam([params[name]], rates[name], eps=1e-15) for name in params}
-
-    known = {"tracks": None, "seed_points": points, "device": device}  # LPM
-    matches = match_views(views, lambda view: (images[view].cpu(), None), MatchingConfig(), **known).to(device)  # LPM
-    schedule = {"refine_start_iter": steps // 60, "refine_stop_iter": steps // 2}
-    strategy = LpmStrategy(**schedule, views=views, matches=matches)  # LPM, in place of gsplat's DefaultStrategy
+    # gsplat's DefaultStrategy, holding LPM. SampledStrategy and McmcStrategy take it in the same way.
+    strategy = lpm_ns.ThresholdStrategy(refine_start_iter=steps // 60, refine_stop_iter=steps // 2, lpm=lpm)
     strategy.check_sanity(params, optimizers)
     state, black = strategy.initialize_state(scene_scale=extent), torch.zeros(3, device=device)
 
     for step in range(steps):
         view = int(torch.randint(len(views), ()))
         camera, photograph = (views.world_to_camera[view], views.intrinsics[view]), images[view] / 255
-        shapes = params["means"], params["quats"], params["scales"].exp(), params["opacities"].sigmoid()
-        gaussians = Gaussians(*shapes, params["sh0"][:, 0], params["shN"])
-        drawn = rasterise(gaussians, *camera, width, height, background=black, sh_degree=min(3, 30 * step // steps))
+        shapes = params["means"], params["quats"], params["scales"].exp(), params["opacities"].sigmoid()[:, 0]
+        gaussians = lpm_ns.Gaussians(*shapes, params["features_dc"], params["features_rest"])
+        options = {"background": black, "sh_degree": min(3, 30 * step // steps), "with_depth": True}
+        drawn = lpm_ns.rasterise(gaussians, *camera, width, height, **options)  # gsplat on CUDA, our kernels on a CPU
         strategy.observe(state, step, view, *camera, drawn.colour, photograph)  # LPM
         strategy.step_pre_backward(params, optimizers, state, step, drawn.info)
-        (drawn.colour - photograph).abs().mean().backward()
+        loss = (drawn.colour - photograph).abs().mean()
+        loss += lpm.anchor_loss(view, drawn.depth, drawn.alpha)  # LPM
+        loss.backward()
         for optimizer in optimizers.values():
             optimizer.step()
             optimizer.zero_grad()

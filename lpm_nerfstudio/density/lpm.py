@@ -1,30 +1,36 @@
 """A round of Localized Points Management (Yang et al., CVPR 2025). docs/method.md lists where it departs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
-from jaxtyping import Bool, Float
+import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from lpm_nerfstudio.density.config import LpmConfig
 from lpm_nerfstudio.density.operations import Offspring, spheres
-from lpm_nerfstudio.density.population import Population, highest, indices
-from lpm_nerfstudio.density.timing import Timing
+from lpm_nerfstudio.density.population import Marked, Population, State, highest, indices
+from lpm_nerfstudio.hosts.host import Host
+from lpm_nerfstudio.matching.instants import groups_to_match
+from lpm_nerfstudio.matching.points import matched_points
+from lpm_nerfstudio.views import Matches, Views
+from lpm_nerfstudio.zones.anchors import Anchors
+from lpm_nerfstudio.zones.error_maps import ErrorMaps, error_map
 from lpm_nerfstudio.zones.membership import Membership, locate
-from lpm_nerfstudio.zones.zones import Zones
-
-Marked = Bool[Tensor, " gaussians"]
+from lpm_nerfstudio.zones.zones import Zones, find_zones
 
 
 @dataclass(frozen=True)
-class GrowthRule:
-    """What LPM takes from the ordinary density control beside it."""
+class Densifier:
+    """What LPM takes from the growth rule that holds it."""
 
     threshold: float
     densify: Callable[[Population, Marked], Offspring]
     room: int
     """How many more Gaussians the budget allows."""
+    interval: int
+    """The steps between rounds."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +48,58 @@ class Round:
         return {name: len(values) for name, values in vars(self).items()}
 
 
-def repair(population: Population, zones: Zones, config: LpmConfig, rule: GrowthRule, timing: Timing) -> Round:
+@dataclass
+class Lpm:
+    """Give one to any growth rule. `views` are the training cameras."""
+
+    views: Views
+    matches: Matches
+    config: LpmConfig = field(default_factory=LpmConfig)
+    host: Host = field(default_factory=Host)
+    is_paused: bool = False
+    last_round: Round | None = None
+
+    def __post_init__(self) -> None:
+        # Both read from the device, which a training step must not wait for.
+        self._matched = set(torch.cat(groups_to_match(self.views.to("cpu"))).tolist())
+        self._anchors = Anchors.of(self.matches, self.views) if self.config.anchor_weight else None
+
+    def seed_points(self) -> tuple[Tensor, Tensor] | None:
+        """Positions and colours to start from, unless the matches are too few."""
+        return matched_points(self.matches, self.views)
+
+    def anchor_loss(self, view_id: int, depth: Tensor, alpha: Tensor) -> Float[Tensor, ""]:
+        """Holds a view's rendered depth to its matches."""
+        if self._anchors is None:
+            return depth.new_zeros(())
+        return self.config.anchor_weight * self._anchors.loss(view_id, depth, alpha)
+
+    def observe(self, state: State, wait: int, view_id: int, *picture: Tensor | None) -> None:
+        """Keeps a view's error map if the next round, which is `wait` steps away, will want it."""
+        if self._is_wanted(view_id, wait):
+            latest = error_map(view_id, *picture, quantile=self.config.error_quantile, share=self.config.patch_share)
+            others = [other for other in state["error_maps"] if other["view_id"] != view_id]
+            state["error_maps"] = [*others, latest][-self.config.views_per_round :]
+
+    def run_round(self, population: Population, rule: Densifier) -> None:
+        """Finds the zones of the errors seen since the last round, and repairs them."""
+        state = population.state
+        maps, state["error_maps"] = state["error_maps"], []
+        if maps and not self.is_paused:
+            zones = find_zones(ErrorMaps.stack(maps), self.matches, self.views)
+            self.last_round = repair(population, zones, self.config, rule, self.host)
+            state["last_round"] = self.last_round.counts
+            state["saliency"] *= 0.25 ** (rule.interval / len(self.views))  # remembers about one pass over the views
+
+    def _is_wanted(self, view_id: int, wait: int) -> bool:
+        """Only some views of a long recording are matched, so a round has to look further back for them."""
+        return view_id in self._matched and wait * len(self._matched) < self.config.views_per_round * len(self.views)
+
+
+def repair(population: Population, zones: Zones, config: LpmConfig, rule: Densifier, host: Host) -> Round:
     """Applies the paper's four operations in the zones."""
     means = population.params["means"]
-    members = locate(partial(timing.positions, population.params), population.widths, zones, config.reset_margin)
+    members = locate(partial(host.positions, population.params), population.widths, zones, config.reset_margin)
     faded = occluders(members, config) & config.reset
     grown = growing(population, members, config, rule) & config.densify
     empty = indices((members.populations == 0) & config.insert)
@@ -57,7 +111,7 @@ def repair(population: Population, zones: Zones, config: LpmConfig, rule: Growth
     done = Round(zones, means[grown], zones.surfaces.centres[empty], means[faded], means[pruned])
     children = rule.densify(population, grown)
     inserted = spheres(population, done.inserted, zones.surfaces.radii[empty], zones.colours[empty])
-    inserted = timing.born(inserted, None if zones.times is None else zones.times[empty])
+    inserted = host.appearing_at(inserted, None if zones.times is None else zones.times[empty])
     population.fade(faded, config.reset_opacity)
     population.replace(children.replaced | pruned, [*children.rows, inserted], children.parents)
     return done
@@ -68,7 +122,7 @@ def occluders(members: Membership, config: LpmConfig) -> Marked:
     return (members.occlusions >= config.reset_views) & ~members.inside
 
 
-def growing(population: Population, members: Membership, config: LpmConfig, rule: GrowthRule) -> Marked:
+def growing(population: Population, members: Membership, config: LpmConfig, rule: Densifier) -> Marked:
     """Gaussians in a zone that pass the lowered threshold."""
     passing = members.inside & (population.gradients > config.threshold_factor * rule.threshold)
     return highest(population.gradients, passing, int(config.most_densified * len(population)))

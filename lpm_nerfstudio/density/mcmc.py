@@ -2,15 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from lpm_nerfstudio.density.growth import GrowthRule, remove_non_finite
 from lpm_nerfstudio.density.operations import axes
-from lpm_nerfstudio.density.population import Population, indices
-from lpm_nerfstudio.density.strategy import UnresetStrategy
+from lpm_nerfstudio.density.population import Population, State, indices
+from lpm_nerfstudio.hosts.host import Params
+from lpm_nerfstudio.schedule import scaled
 
 _GROWTH = 0.05
 _MOST_COPIES = 51
@@ -26,27 +27,38 @@ def shared_among(opacities: Float[Tensor, " parents"], copies: Int[Tensor, " par
 
 
 @dataclass
-class McmcStrategy(UnresetStrategy):
-    """Moves dead Gaussians onto live ones and grows to the budget. LPM keeps its own interval, `refine_every`."""
+class McmcStrategy(GrowthRule):
+    """Moves dead Gaussians onto live ones and grows to the budget. `refine_every` is only LPM's interval."""
 
     relocate_every: int = 100
     noise_lr: float = 5e5
 
-    def _advance(self, population: Population, step: int, info: dict[str, Any], packed: bool) -> None:
-        super()._advance(population, step, info, packed)
-        if self.refine_start_iter < step < self.refine_stop_iter and step % self.relocate_every == 0:
-            self.remove_non_finite(population)
+    @classmethod
+    def defaults(cls, run_length: int) -> dict[str, float]:
+        steps = {"refine_stop_iter": scaled(25_000, run_length), "relocate_every": max(10, scaled(100, run_length))}
+        weights = {"prune_opa": 0.005, "opacity_penalty": 0.01, "scale_penalty": 0.01, "noise_lr": cls.noise_lr}
+        return super().defaults(run_length) | steps | weights
+
+    def penalties(self, params: Params, drawn_opacities: Tensor, state: State, axes: int = 3) -> dict[str, Tensor]:
+        """Every Gaussian pays, in view or not, since those that fade are moved to where they are needed."""
+        opacity = self.opacity_penalty * params["opacities"].sigmoid().mean()
+        return {"opacity_penalty": opacity} | self._scale_penalty(params, axes)
+
+    def may_resize_at(self, step: int) -> bool:
+        return super().may_resize_at(step) or self._relocates_at(step)
+
+    def _relocates_at(self, step: int) -> bool:
+        return self.refine_start_iter < step < self.refine_stop_iter and step % self.relocate_every == 0
+
+    def _perturb(self, population: Population, step: int) -> None:
+        super()._perturb(population, step)
+        if self._relocates_at(step):
+            remove_non_finite(population)
             dead = population.opacities <= self.prune_opa
             self._copy_by_opacity(population, int(dead.sum()), dead)
-            growth = min(self._room(population), math.floor(_GROWTH * len(population)))
+            growth = min(self.room(population), math.floor(_GROWTH * len(population)))
             self._copy_by_opacity(population, growth, torch.zeros_like(population.opacities, dtype=torch.bool))
-        self._shake(population)
-
-    def _grow_gs(self, params: Any, optimizers: Any, state: dict[str, Any], step: int) -> tuple[int, int]:
-        return 0, 0
-
-    def _culled(self, population: Population, step: int) -> Tensor:
-        return torch.zeros_like(population.opacities, dtype=torch.bool)
+        self._add_noise(population)
 
     def _copy_by_opacity(self, population: Population, count: int, removed: Tensor) -> None:
         alive = indices(~removed)
@@ -65,7 +77,7 @@ class McmcStrategy(UnresetStrategy):
                     moment[parents] = 0
         population.replace(removed, [population.rows(draws)], draws)
 
-    def _shake(self, population: Population) -> None:
+    def _add_noise(self, population: Population) -> None:
         """Noise with each Gaussian's own covariance, which dies away above the opacity at which it is moved."""
         rate = population.optimizers["means"].param_groups[0]["lr"] * self.noise_lr
         strength = rate * (100 * (0.005 - population.opacities)).sigmoid()

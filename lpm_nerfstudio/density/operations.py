@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import torch
 from gsplat.utils import normalized_quat_to_rotmat
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from lpm_nerfstudio.density.population import Chosen, Population, Rows, indices
+from lpm_nerfstudio.density.population import Chosen, Marked, Population, indices
+from lpm_nerfstudio.hosts.host import Rows
 
 _SPLIT_SHRINK = 1.6
 _LONG_OFFSET, _LONG_SHRINK, _ACROSS_SHRINK, _CHILD_OPACITY = 1.35, 0.55, 0.893, 0.6
@@ -24,7 +25,7 @@ class Offspring:
     rows: list[Rows]
     parents: Chosen
     """One for each row."""
-    replaced: Bool[Tensor, " gaussians"]
+    replaced: Marked
     """The parents that go."""
 
 
@@ -41,7 +42,7 @@ def clones_along_gradient(population: Population, parents: Chosen) -> Rows:
     return rows | {"means": rows["means"] + reach * downhill}
 
 
-def cloned_and_split(population: Population, clones: Rows, cloned: Chosen, split: Bool[Tensor, " all"]) -> Offspring:
+def cloned_and_split(population: Population, clones: Rows, cloned: Chosen, split: Marked) -> Offspring:
     """The clones, and two smaller Gaussians drawn from each that is split, as in 3DGS."""
     parents = indices(split).repeat(2)
     rows = population.rows(parents)
@@ -50,7 +51,14 @@ def cloned_and_split(population: Population, clones: Rows, cloned: Chosen, split
     return Offspring([clones, rows], torch.cat([cloned, parents]), split)
 
 
-def split_lengthwise(population: Population, split: Bool[Tensor, " gaussians"]) -> Offspring:
+def clone_or_split(population: Population, chosen: Marked, largest_cloned: float) -> Offspring:
+    """LPM's densification: small Gaussians are cloned and moved downhill, and large ones are split."""
+    small = population.sizes <= largest_cloned
+    cloned = indices(chosen & small)
+    return cloned_and_split(population, clones_along_gradient(population, cloned), cloned, chosen & ~small)
+
+
+def split_lengthwise(population: Population, split: Marked) -> Offspring:
     """Two Gaussians end to end in place of each, along its longest axis (Deng et al., Improved-GS)."""
     parents = indices(split)
     rows = population.rows(parents)

@@ -9,21 +9,25 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lpm_nerfstudio.density.timing import Rows
+from lpm_nerfstudio.hosts.host import Params, Rows
 
 Chosen = Int[Tensor, " chosen"]
+Marked = Bool[Tensor, " gaussians"]
+Optimizers = dict[str, torch.optim.Optimizer]
+State = dict[str, Any]
+"""A gsplat strategy's running state."""
 
 
-def indices(marked: Bool[Tensor, " gaussians"]) -> Chosen:
+def indices(marked: Marked) -> Chosen:
     return marked.nonzero()[:, 0]
 
 
-def finite_rows(tensors: Iterable[Tensor]) -> Bool[Tensor, " gaussians"]:
+def finite_rows(tensors: Iterable[Tensor]) -> Marked:
     """By their sums, since `isfinite` would copy every value."""
     return torch.stack([values.detach()[..., None].flatten(1).sum(1) for values in tensors]).sum(0).isfinite()
 
 
-def highest(scores: Tensor, among: Bool[Tensor, " gaussians"], count: int) -> Bool[Tensor, " gaussians"]:
+def highest(scores: Tensor, among: Marked, count: int) -> Marked:
     """At most `count` of those marked, by score."""
     candidates = indices(among)
     if len(candidates) <= count:
@@ -36,9 +40,9 @@ def highest(scores: Tensor, among: Bool[Tensor, " gaussians"], count: int) -> Bo
 class Population:
     """gsplat's three arguments to a strategy. Every tensor in `state` has a row for each Gaussian."""
 
-    params: Any
-    optimizers: dict[str, torch.optim.Optimizer]
-    state: dict[str, Any]
+    params: Params
+    optimizers: Optimizers
+    state: State
 
     def __len__(self) -> int:
         return len(self.params["means"])
@@ -72,7 +76,7 @@ class Population:
         return {key: values for key, values in state.items() if key != "step"}
 
     @torch.no_grad()
-    def replace(self, removed: Bool[Tensor, " gaussians"], added: list[Rows], parents: Chosen | None = None) -> None:
+    def replace(self, removed: Marked, added: list[Rows], parents: Chosen | None = None) -> None:
         """Removes some Gaussians and adds others, with fresh moments. The order of the rest may change.
 
         The first new Gaussians take the statistics of `parents`, and any others zeros. They go into the places of
@@ -102,7 +106,7 @@ class Population:
             self._rebind(torch.clone)  # frees the rest
 
     @torch.no_grad()
-    def fade(self, chosen: Bool[Tensor, " gaussians"], opacity: float) -> None:
+    def fade(self, chosen: Marked, opacity: float) -> None:
         """Lowers opacities to a ceiling, and forgets their momentum."""
         logits = self.params["opacities"]
         logits[chosen] = logits[chosen].clamp(max=math.log(opacity / (1 - opacity)))

@@ -1,18 +1,20 @@
 """Keeps Gaussians tame where the photographs say little."""
 
 import math
-from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+
+from lpm_nerfstudio.density.population import State
+from lpm_nerfstudio.hosts.host import Params
 
 _CHECKED = 4096
 _PENALISED_STEPS = 48
 
 
 @torch.no_grad()
-def limit_angular_size(params: Any, cameras: Float[Tensor, "views 3"], most: float, turn: int = 0) -> None:
+def limit_angular_size(params: Params, cameras: Float[Tensor, "views 3"], most: float, turn: int = 0) -> None:
     """Shrinks Gaussians to `most` times their distance from the nearest camera: the largest, and the rest in turn.
 
     Projection is linearised about a Gaussian's centre. A larger one that lies beside a new viewpoint, out of its sight,
@@ -25,7 +27,7 @@ def limit_angular_size(params: Any, cameras: Float[Tensor, "views 3"], most: flo
         scales[chosen] = scales[chosen].minimum(distances.clamp(min=1e-6).log() + math.log(most))
 
 
-def penalised_while_in_use(gradient: Float[Tensor, " gaussians"], state: dict[str, Any], weight: float) -> Tensor:
+def penalised_while_in_use(gradient: Float[Tensor, " gaussians"], state: State, weight: float) -> Tensor:
     """Adds a penalty's gradient to that of the opacities, for the Gaussians that a recent view has drawn.
 
     Adam takes full steps on any lone gradient, so in a large capture a plain penalty would erase whatever waits long
@@ -36,12 +38,12 @@ def penalised_while_in_use(gradient: Float[Tensor, " gaussians"], state: dict[st
     return gradient + (idle < _PENALISED_STEPS) * (weight / max(len(gradient), 1))
 
 
-def long_unused(state: dict[str, Any], views: int) -> Tensor | bool:
+def long_unused(state: State, views: int) -> Tensor | bool:
     """The Gaussians that no view has drawn in two passes over them all. They would show only from new viewpoints."""
     return state.get("idle", 0) > 2 * views + _PENALISED_STEPS
 
 
 @torch.no_grad()
-def decay_harmonics(params: Any, amount: float) -> None:
+def decay_harmonics(params: Params, amount: float) -> None:
     """Adam takes full steps in the directions that no view constrains. This takes them back."""
     params["features_rest"].mul_(math.exp(-amount))

@@ -1,38 +1,64 @@
-"""Growth that spends a budget where the error is, a little at a time."""
+"""The default growth rule: it spends a budget where the error is, a little at a time, and resets no opacities."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from lpm_nerfstudio.density.lpm import Marked
+from lpm_nerfstudio.density.growth import GrowthRule, add_offspring, remove_non_finite
 from lpm_nerfstudio.density.operations import Offspring, split_lengthwise
-from lpm_nerfstudio.density.population import Population, highest
+from lpm_nerfstudio.density.population import Marked, Population, State, highest
 from lpm_nerfstudio.density.priors import long_unused
-from lpm_nerfstudio.density.strategy import UnresetStrategy
+from lpm_nerfstudio.views import Views
 
 
 @dataclass
-class SampledStrategy(UnresetStrategy):
+class SampledStrategy(GrowthRule):
     """The threshold says how many Gaussians are added. Which are split is drawn by squared gradient."""
 
     growth_share: float = 0.15
     """New Gaussians in a refinement, for each whose gradient is above the threshold."""
+    prune_scale3d: float | None = None
+    """Culls Gaussians that are longer than this share of the scene's scale."""
+    prune_scale2d: float | None = None
+    """Culls Gaussians whose radius on screen is more than this share of the image."""
+    _view_count: int | None = field(default=None, init=False)
+
+    RESOLUTION_STEPS = 5_000
+
+    @classmethod
+    def defaults(cls, run_length: int) -> dict[str, float]:
+        own = {"refine_every": min(max(20, run_length // 60), 200), "prune_opa": 0.01, "opacity_penalty": 0.01}
+        return super().defaults(run_length) | own | {"growth_share": cls.growth_share}
+
+    def use_views(self, views: Views, ranks: int = 1) -> None:
+        self._view_count = len(views)
+
+    def initialize_state(self, scene_scale: float = 1.0) -> State:
+        return super().initialize_state(scene_scale) | ({} if self.prune_scale2d is None else {"radii": None})
+
+    def _grow_and_cull(self, population: Population, step: int) -> None:
+        remove_non_finite(population)
+        add_offspring(population, self._offspring(population, step))
+        population.replace(self._culled(population), [])
 
     def _offspring(self, population: Population, step: int) -> Offspring:
-        gradients = population.gradients.nan_to_num(0.0)
-        wanted = round(self.growth_share * int((gradients > self.grow_grad2d).sum()))
-        culled = self._culled(population, step)
-        wanted += int(culled.sum())
+        gradients, culled = population.gradients.nan_to_num(0.0), self._culled(population)
+        wanted = round(self.growth_share * int((gradients > self.grow_grad2d).sum())) + int(culled.sum())
         # Spent at this pace, the budget lasts until the last refinement, and most of it is in use early.
         refinements_left = (self.refine_stop_iter - 1 - step) // self.refine_every + 1
-        allowed = 2 * self._room(population) // (refinements_left + 1)
-        lots = gradients.square() / torch.empty_like(gradients).exponential_()  # the highest are a weighted sample
-        eligible = (gradients > 0) & ~culled
-        return split_lengthwise(population, highest(lots, eligible, min(wanted, allowed)))
+        allowed = 2 * self.room(population) // (refinements_left + 1)
+        lots = gradients.square() / torch.empty_like(gradients).exponential_()  # The highest are a weighted sample.
+        return split_lengthwise(population, highest(lots, (gradients > 0) & ~culled, min(wanted, allowed)))
 
-    def _culled(self, population: Population, step: int) -> Marked:
-        unused = self.views is not None and long_unused(population.state, len(self.views))
-        return super()._culled(population, step) | unused
+    def _culled(self, population: Population) -> Marked:
+        culled = population.opacities < self.prune_opa
+        if self._view_count is not None:
+            culled |= long_unused(population.state, self._view_count)
+        if self.prune_scale3d is not None:
+            culled |= population.sizes > self.prune_scale3d * population.state["scene_scale"]
+        if self.prune_scale2d is not None:
+            culled |= population.state["radii"] > self.prune_scale2d
+        return culled
 
     def _densify_in_zones(self, population: Population, chosen: Marked) -> Offspring:
         return split_lengthwise(population, chosen)

@@ -1,12 +1,13 @@
 """The hosts' settings. Stored runs name this module, and every nerfstudio command imports it: keep it light."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.schedule import FULL_RUN
+from lpm_nerfstudio.schedule import scaled
 
-_NORMALS_FROM, _DISTORTION_FROM = 7_000 / FULL_RUN, 3_000 / FULL_RUN
+if TYPE_CHECKING:
+    from lpm_nerfstudio.hosts.host import Host
 
 
 @dataclass
@@ -20,7 +21,7 @@ class HostConfig:
                 flag = f"--pipeline.model.host.{name.replace('_', '-')}"
                 raise UserError(f"{flag} is {value}. Give a finite number, 0 or more.")
 
-    def setup(self) -> Any:
+    def setup(self) -> "Host":
         from lpm_nerfstudio.hosts.host import Host
 
         return Host()
@@ -35,7 +36,7 @@ class MipConfig(HostConfig):
     blur: float = 0.1
     """The variance of the 2D filter, in square pixels."""
 
-    def setup(self) -> Any:
+    def setup(self) -> "Host":
         from lpm_nerfstudio.hosts.mip import MipHost
 
         return MipHost(self)
@@ -48,7 +49,7 @@ class PixelConfig(HostConfig):
     near_share: float = 0.37
     """Growth is damped at depths below this share of the cameras' extent. 0: nowhere."""
 
-    def setup(self) -> Any:
+    def setup(self) -> "Host":
         from lpm_nerfstudio.hosts.pixel import PixelHost
 
         return PixelHost(self)
@@ -61,7 +62,7 @@ class SurfelConfig(HostConfig):
     normal_weight: float = 0.05
     """The weight of the disagreement between the surfels' normals and those of the rendered depth."""
     normals_from: int | None = None
-    """The step at which that loss starts. None: seven thirtieths of the run."""
+    """The step at which that loss starts. None: 23% of the run."""
     distortion_weight: float = 1.0
     """The weight of the spread of the surfels along each ray, relative to their depth."""
     distortion_from: int | None = None
@@ -69,11 +70,21 @@ class SurfelConfig(HostConfig):
 
     def fit_to_run(self, run_length: int) -> None:
         super().fit_to_run(run_length)
-        for name, share in {"normals_from": _NORMALS_FROM, "distortion_from": _DISTORTION_FROM}.items():
+        for name, step in {"normals_from": 7_000, "distortion_from": 3_000}.items():
             if getattr(self, name) is None:
-                setattr(self, name, round(share * run_length))
+                setattr(self, name, scaled(step, run_length))
 
-    def setup(self) -> Any:
+    def setup(self) -> "Host":
         from lpm_nerfstudio.hosts.surfels import SurfelHost
 
         return SurfelHost(self)
+
+
+@dataclass
+class SpacetimeConfig(HostConfig):
+    """SpaceTimeGS: Gaussians that appear, move, turn and fade."""
+
+    def setup(self) -> "Host":
+        from lpm_nerfstudio.hosts.spacetime import SpacetimeHost
+
+        return SpacetimeHost()

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lpm_nerfstudio.hosts.config import MipConfig
-from lpm_nerfstudio.hosts.host import Host, Rows
+from lpm_nerfstudio.hosts.host import Host, Params, Rows
 from lpm_nerfstudio.render.types import NEAR_PLANE, Gaussians, Rendering
 from lpm_nerfstudio.views import Views
 
@@ -28,19 +28,19 @@ class MipHost(Host):
     _searched: Tensor | None = None
     """The filters in which zeros were last looked for. Growth replaces the tensor."""
 
-    def seeded(self, rows: Rows) -> Rows:
+    def with_own_parameters(self, rows: Rows) -> Rows:
         return rows | {"filters": rows.get("filters", torch.zeros_like(rows["opacities"]))}
 
-    adopted = seeded
+    from_checkpoint = with_own_parameters
 
-    def shapes(self, params: Any, time: Tensor | None = None) -> Rows:
+    def shapes(self, params: Params, time: Tensor | None = None) -> Rows:
         scales, opacities = _Smoothed.apply(params["scales"], params["opacities"], params["filters"].detach())
         return {"means": params["means"], "quats": params["quats"], "scales": scales, "opacities": opacities}
 
     def draw(self, gaussians: Gaussians, *camera: Any, **options: Any) -> Rendering:
         return super().draw(gaussians, *camera, **options | {"antialiased": True, "blur": self.config.blur})
 
-    def tend(self, params: Any, step: int) -> None:
+    def on_step_end(self, params: Params, step: int) -> None:
         """Measures the new Gaussians and some of the rest. The children of a Gaussian start with its filter."""
         if step % _STEPS_PER_TURN or not self.config.smoothing:
             return

@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from lpm_nerfstudio.hosts.host import Host, Rows
+from lpm_nerfstudio.hosts.config import SurfelConfig
+from lpm_nerfstudio.hosts.host import Host, Params, Rows
 from lpm_nerfstudio.render.rasterise import rasterise_surfels
 from lpm_nerfstudio.render.types import Gaussians, Rendering, Surface
 
@@ -23,22 +24,22 @@ _TINY = 1e-12
 class SurfelHost(Host):
     """The third scale is not drawn. It is kept negligible, so that growth rules and exports see a disc too."""
 
-    config: Any  # a `SurfelConfig` that has been fitted to the run
+    config: SurfelConfig
     axes = 2
 
-    def seeded(self, rows: Rows) -> Rows:
+    def with_own_parameters(self, rows: Rows) -> Rows:
         return rows | {"scales": _flattened(rows["scales"].clone())}
 
-    def adopted(self, rows: Rows) -> Rows:
+    def from_checkpoint(self, rows: Rows) -> Rows:
         """Renames the axes in a cycle until the thinnest is last."""
         scales, quats = rows["scales"], rows["quats"]
         for _ in range(2):
             wrong, (w, x, y, z) = scales[:, 2:] > scales[:, :2].amin(-1, keepdim=True), quats.unbind(-1)
             cycled = torch.stack([w - x - y - z, w + x + y - z, w - x + y + z, w + x - y + z], dim=-1) / 2
             scales, quats = scales.roll(-1, -1).where(wrong, scales), cycled.where(wrong, quats)
-        return self.seeded(rows | {"scales": scales, "quats": quats})
+        return self.with_own_parameters(rows | {"scales": scales, "quats": quats})
 
-    def tend(self, params: Any, step: int) -> None:
+    def on_step_end(self, params: Params, step: int) -> None:
         _flattened(params["scales"])
 
     def draw(self, gaussians: Gaussians, *camera: Any, antialiased: bool = False, **options: Any) -> Rendering:
@@ -68,8 +69,8 @@ class SurfelHost(Host):
     def _weights(self, step: int) -> tuple[float, float]:
         config, factor = self.config, _STEPS_PER_LOSS * (step % _STEPS_PER_LOSS == 0)
         return (
-            factor * config.normal_weight * (step >= config.normals_from),
-            factor * config.distortion_weight * (step >= config.distortion_from),
+            factor * config.normal_weight * (step >= (config.normals_from or 0)),
+            factor * config.distortion_weight * (step >= (config.distortion_from or 0)),
         )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from nerfstudio.plugins.types import MethodSpecification
 
 from lpm_nerfstudio.density.config import LpmConfig
-from lpm_nerfstudio.hosts.config import MipConfig, PixelConfig, SurfelConfig
+from lpm_nerfstudio.hosts.config import MipConfig, PixelConfig, SpacetimeConfig, SurfelConfig
 from lpm_nerfstudio.plugin.model_config import AnnealConfig, DecayConfig, FusedAdamConfig, LpmModelConfig
 from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig, LpmPipelineConfig, LpmTrainerConfig
 from lpm_nerfstudio.schedule import FULL_RUN
@@ -26,12 +26,13 @@ def _splatfacto_optimizers() -> dict:
     return {"means": means, **others}
 
 
-def annealed_optimizers() -> dict:
-    def group(rate: float, decay: float = 1.0) -> dict:
-        return {"optimizer": FusedAdamConfig(lr=rate, beta2=0.99), "scheduler": AnnealConfig(decay=decay)}
+def _annealed(rate: float, decay: float = 1.0) -> dict:
+    return {"optimizer": FusedAdamConfig(lr=rate, beta2=0.99), "scheduler": AnnealConfig(decay=decay)}
 
+
+def annealed_optimizers() -> dict:
     rates = {"features_dc": 0.005, "features_rest": 0.0005, "opacities": 0.05, "scales": 0.01, "quats": 0.004}
-    return {"means": group(6.4e-4, decay=0.05), **{name: group(rate) for name, rate in rates.items()}}
+    return {"means": _annealed(6.4e-4, decay=0.05), **{name: _annealed(rate) for name, rate in rates.items()}}
 
 
 def best_model() -> LpmModelConfig:
@@ -62,7 +63,7 @@ splatfacto_lpm = method(
 )
 splatfacto_lpm_paper = method(
     "splatfacto-lpm-paper",
-    "Splatfacto's own settings, plus LPM as published.",
+    "Splatfacto's own settings, plus the four operations of the LPM paper.",
     LpmModelConfig(),
     _splatfacto_optimizers(),
 )
@@ -84,4 +85,16 @@ splatfacto_lpm_2dgs = method(
     "LPM on 2D Gaussian surfels, for depth, normals and meshes.",
     replace(best_model(), host=SurfelConfig(), use_absgrad=False, densify_grad_thresh=3e-4),
     annealed_optimizers(),
+)
+splatfacto_lpm_spacetime = method(
+    "splatfacto-lpm-spacetime",
+    "LPM on SpaceTimeGS, for scenes that move.",
+    replace(best_model(), host=SpacetimeConfig()),
+    annealed_optimizers()
+    | {
+        "times": _annealed(1e-4),
+        "durations": _annealed(0.03),
+        "motions": _annealed(0.0025, 0.05),
+        "spins": _annealed(0.004),
+    },
 )

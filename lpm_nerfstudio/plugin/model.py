@@ -1,31 +1,28 @@
-"""Splatfacto, drawn through our device seam and grown by `LpmStrategy`."""
+"""Splatfacto, drawn by a host on either device, and grown by a rule that holds LPM."""
 
 import dataclasses
-import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from nerfstudio.cameras.cameras import Cameras
-from nerfstudio.engine.callbacks import TrainingCallback, TrainingCallbackLocation
+from nerfstudio.engine.callbacks import TrainingCallback, TrainingCallbackAttributes, TrainingCallbackLocation
 from nerfstudio.model_components.lib_bilagrid import BilateralGrid, color_correct, total_variation_loss
 from nerfstudio.models.splatfacto import SplatfactoModel
 from nerfstudio.utils.colors import get_color
 from torch import Tensor
 
-from lpm_nerfstudio.density.budget import capture_budget, memory_budget
-from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size, penalised_while_in_use
-from lpm_nerfstudio.hosts.host import Host
+from lpm_nerfstudio.density.lpm import Lpm
+from lpm_nerfstudio.density.population import Population
+from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size
+from lpm_nerfstudio.density.seeding import has_points, initial_gaussians
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views, world_to_camera
+from lpm_nerfstudio.plugin.model_config import LpmModelConfig
 from lpm_nerfstudio.plugin.pyramid import Pyramid, as_floats
 from lpm_nerfstudio.plugin.scores import image_scores, psnr
-from lpm_nerfstudio.plugin.seeding import has_points, initial_gaussians, matched_points
-from lpm_nerfstudio.plugin.strategies import make_strategy
 from lpm_nerfstudio.render.loss import photometric_loss
-from lpm_nerfstudio.render.types import Gaussians
+from lpm_nerfstudio.render.types import NEAR_PLANE, Gaussians, Rendering
 from lpm_nerfstudio.views import Matches
-from lpm_nerfstudio.zones.anchors import Anchors
 
 _VIEWER_BACKGROUND = (0.1490, 0.1647, 0.2157)  # what Splatfacto shows behind a scene trained on random backgrounds
 _STEPS_PER_PSNR = 10
@@ -35,12 +32,11 @@ _STEPS_PER_PRIOR = 20
 class LpmModel(SplatfactoModel):
     """Replaces the methods of Splatfacto that need CUDA or the network. Its parameters and settings are unchanged."""
 
-    config: Any  # an `LpmModelConfig` that has been fitted to the run
+    config: LpmModelConfig
 
     def populate_modules(self) -> None:
         config = self.config
-        self.host = self._make_host()
-        self.strategy = make_strategy(config, self.num_train_data)
+        self.host, self.strategy = config.host.setup(), config.rule(**config.rule_settings())
         self.strategy_state = self.strategy.initialize_state(scene_scale=1.0)
         self.gauss_params = torch.nn.ParameterDict()
         self._seed(self.seed_points, "cpu")
@@ -49,70 +45,102 @@ class LpmModel(SplatfactoModel):
             self.bil_grids = BilateralGrid(self.num_train_data, *config.grid_shape)
         is_random = config.background_color == "random"
         self.background_color = torch.tensor(_VIEWER_BACKGROUND) if is_random else get_color(config.background_color)
-        self.step, self.crop_box, self._pyramid = 0, None, Pyramid()
-        self._anchors: Anchors | None = None
+        self.step, self.crop_box, self._pyramid, self.near_plane = 0, None, Pyramid(), NEAR_PLANE
         self.extra_outputs: Callable[[Pinhole, dict[str, Tensor]], dict[str, Tensor]] | None = None  # the viewer's
 
-    def _make_host(self) -> Host:
-        return self.config.host.setup()
-
     def _seed(self, points: tuple[Tensor, Tensor] | None, device: torch.device | str) -> None:
-        rows = self.host.seeded(initial_gaussians(self.config, points, self.strategy.max_gaussians))
-        for name, values in rows.items():
+        config = self.config
+        if points is None or config.random_init or not has_points(points):
+            points = (torch.rand(config.num_random, 3) - 0.5) * config.random_scale, torch.empty(0, 3)
+        rows = initial_gaussians(*points, config.sh_degree, self.strategy.max_gaussians)
+        for name, values in self.host.with_own_parameters(rows).items():
             self.gauss_params[name] = torch.nn.Parameter(values.to(device))
 
     def use_capture(self, cameras: Cameras, matches: Matches | None) -> None:
         """Takes the training cameras and their matches. It may replace the Gaussians, so it comes before optimisers."""
-        config, self._cameras = self.config, cameras.to(self.device)
-        views = self.strategy.views = to_views(self._cameras)
+        config, strategy, self._cameras = self.config, self.strategy, cameras.to(self.device)
+        views = to_views(self._cameras)
         self.host.use_views(views)
-        if config.max_gs_num is None:
-            pixels = sys.maxsize if config.strategy == "default" else int(views.sizes.prod(-1).sum())
-            self.strategy.max_gaussians = min(memory_budget(self.device), capture_budget(pixels))
-        if self.num_points > self.strategy.budget(self.strategy_state):
+        strategy.use_views(views)
+        strategy.max_gaussians = config.max_gs_num or strategy.default_budget(views)
+        if self.num_points > strategy.max_gaussians:
             self._seed(self.seed_points, self.device)
         if matches is None:
             return
-        matches = self.strategy.matches = matches.to(self.device)
-        if config.lpm.anchor_weight:
-            self._anchors = Anchors.of(matches, views)
+        lpm = strategy.lpm = Lpm(views, matches.to(self.device), config.lpm, self.host)
         if config.lpm.seed and not has_points(self.seed_points):
-            self._seed(matched_points(matches, views), self.device)
+            self._seed(lpm.seed_points(), self.device)
+        self.host.use_matches(self.gauss_params, lpm.matches)
 
-    def get_training_callbacks(self, training_callback_attributes: Any) -> list[TrainingCallback]:
+    def follow_schedules(self, ranks: int = 1) -> None:
+        """For when the config has been fitted to another length during the run."""
+        vars(self.strategy).update(self.config.rule_settings())
+        self.strategy.use_views(self.host.views, ranks)
+
+    @property
+    def population(self) -> Population:
+        return Population(self.gauss_params, self.optimizers, self.strategy_state)
+
+    def get_training_callbacks(
+        self, training_callback_attributes: TrainingCallbackAttributes
+    ) -> list[TrainingCallback]:
         before, after = TrainingCallbackLocation.BEFORE_TRAIN_ITERATION, TrainingCallbackLocation.AFTER_TRAIN_ITERATION
-        callbacks = super().get_training_callbacks(training_callback_attributes)
-        callbacks.append(TrainingCallback([after], self._apply_priors, _STEPS_PER_PRIOR))
-        callbacks.append(TrainingCallback([after], self._tend))
+        callbacks = super().get_training_callbacks(training_callback_attributes)  # ends with `step_post_backward`
+        callbacks += [TrainingCallback([after], self.run_lpm), TrainingCallback([after], self.on_step_end)]
         if self.config.camera_optimizer.mode != "off":
-            callbacks.append(TrainingCallback([before], self._follow_poses, self.config.refine_every))
+            callbacks.append(TrainingCallback([before], self._follow_poses))
         return callbacks
+
+    def step_post_backward(self, step: int) -> None:
+        self.strategy.refine(self.population, step, self.info)
+
+    def run_lpm(self, step: int) -> None:
+        self.strategy.run_lpm(self.population, step)
+
+    @torch.no_grad()
+    def on_step_end(self, step: int) -> None:
+        self.strategy.end_step(self.population, step)
+        if step % _STEPS_PER_PRIOR == 0:
+            self._apply_priors(step)
+        self.host.on_step_end(self.gauss_params, step)
 
     @torch.no_grad()
     def _follow_poses(self, step: int) -> None:
         """Tells LPM where pose refinement has moved the training cameras."""
-        self.strategy.views = to_views(self._cameras, self.camera_optimizer.get_correction_matrices().to(self.device))
-
-    @torch.no_grad()
-    def _tend(self, step: int) -> None:
-        self.host.tend(self.gauss_params, step)
+        if self.strategy.lpm is not None and step % self.strategy.refine_every == 0:
+            corrections = self.camera_optimizer.get_correction_matrices().to(self.device)
+            self.strategy.lpm.views = to_views(self._cameras, corrections)
 
     def _apply_priors(self, step: int) -> None:
-        config = self.config
+        config, stop = self.config, self.config.stop_priors_at or 0
         if config.max_angular_size is not None:
             centres = self._cameras.camera_to_worlds[..., 3]
             limit_angular_size(self.gauss_params, centres, config.max_angular_size, step // _STEPS_PER_PRIOR)
-        if config.harmonic_decay and 0 < step < config.stop_priors_at:
-            decay_harmonics(self.gauss_params, config.harmonic_decay * _STEPS_PER_PRIOR / config.stop_priors_at)
+        if config.harmonic_decay and 0 < step < stop:
+            decay_harmonics(self.gauss_params, config.harmonic_decay * _STEPS_PER_PRIOR / stop)
 
     @property
     def _is_anchored(self) -> bool:
         """Every other step, because drawing depth takes time."""
-        return self._anchors is not None and self.step % 2 == 0 and self.step < self.config.stop_priors_at
+        has_anchors = self.strategy.lpm is not None and self.config.lpm.anchor_weight > 0
+        return has_anchors and self.step % 2 == 0 and self.step < (self.config.stop_priors_at or 0)
+
+    @property
+    def num_points(self) -> int:
+        return len(self.gauss_params["means"])
+
+    # `ns-export` writes these four, so they are as the host draws them. Training reads `gauss_params`.
+
+    @property
+    def means(self) -> Tensor:
+        return self.host.shapes(self.gauss_params)["means"]
+
+    @property
+    def quats(self) -> Tensor:
+        return self.host.shapes(self.gauss_params)["quats"]
 
     @property
     def scales(self) -> Tensor:
-        """As drawn, since `ns-export` writes this and `opacities`. Training reads `gauss_params`."""
         return self.host.shapes(self.gauss_params)["scales"].log()
 
     @property
@@ -125,7 +153,7 @@ class LpmModel(SplatfactoModel):
     def load_state_dict(self, state: dict[str, Tensor], **kwargs: Any) -> None:  # type: ignore[override]
         step, prefix = self.step, "gauss_params."
         rows = {name.removeprefix(prefix): values for name, values in state.items() if name.startswith(prefix)}
-        state = state | {prefix + name: values for name, values in self.host.adopted(rows).items()}
+        state = state | {prefix + name: values for name, values in self.host.from_checkpoint(rows).items()}
         super().load_state_dict(state, **kwargs)
         self.step = step  # Splatfacto pretends to be at 30,000, which would switch on untrained harmonics
 
@@ -143,27 +171,28 @@ class LpmModel(SplatfactoModel):
 
     def _gaussians(self, time: Tensor | None) -> Gaussians:
         shapes = self.host.shapes(self.gauss_params, time)
-        if shapes["opacities"].requires_grad and self.config.opacity_penalty and self.config.strategy != "mcmc":
-            shapes["opacities"].register_hook(
-                partial(penalised_while_in_use, state=self.strategy_state, weight=self.config.opacity_penalty)
-            )
         if self.crop_box is not None and not self.training:
             shapes["opacities"] = shapes["opacities"] * self.crop_box.within(shapes["means"]).reshape(-1)
         return Gaussians(**shapes, base_colours=self.shs_0, harmonics=self.shs_rest)
+
+    def draw(self, gaussians: Gaussians, *camera: Any, **options: Any) -> Rendering:
+        """`rasterise`, by this run's host and with its near plane."""
+        return self.host.draw(gaussians, *camera, near_plane=self.near_plane, **options)
 
     def get_outputs(self, camera: Any) -> dict[str, Any]:
         pinhole, background = self._pinhole(camera), self._get_background_color()
         if self.training:
             self.info: dict[str, Any] = {}  # so that the last step's memory can be used again
         shows_depth = self.config.output_depth_during_training or not self.training
-        rendering = self.host.draw(
-            self._gaussians(pinhole.time),
+        gaussians = self._gaussians(pinhole.time)
+        rendering = self.draw(
+            gaussians,
             pinhole.world_to_camera,
             pinhole.intrinsics,
             pinhole.width,
             pinhole.height,
             background=background,
-            sh_degree=min(self.step // self.config.sh_degree_interval, self.config.sh_degree),
+            sh_degree=min(self.step // (self.config.sh_degree_interval or 1), self.config.sh_degree),
             antialiased=self.config.rasterize_mode == "antialiased",
             with_depth=shows_depth or self._is_anchored or self.host.needs_depth(self.step),
         )
@@ -176,7 +205,10 @@ class LpmModel(SplatfactoModel):
             background = background.expand_as(colour)
         outputs: dict[str, Any] = {"rgb": colour, "depth": rendering.depth, "accumulation": rendering.alpha}
         if self.training:
-            outputs["host_losses"] = self.host.losses(rendering, pinhole.intrinsics, self.step)
+            outputs["penalties"] = self.host.losses(rendering, pinhole.intrinsics, self.step)
+            if gaussians.opacities.requires_grad:
+                state, axes = self.strategy_state, self.host.axes
+                outputs["penalties"] |= self.strategy.penalties(self.gauss_params, gaussians.opacities, state, axes)
         else:
             outputs |= self.host.outputs(rendering, pinhole.world_to_camera)
         if shows_depth and not (self.training and self._is_anchored):
@@ -221,16 +253,11 @@ class LpmModel(SplatfactoModel):
         return losses | self._penalties(outputs, batch["image_idx"]) if self.training else losses
 
     def _penalties(self, outputs: dict, view: int) -> dict[str, Tensor]:
-        config, losses = self.config, dict(outputs["host_losses"])
-        opacities, scales = self.gauss_params["opacities"], self.gauss_params["scales"][:, : self.host.axes]
-        if self._anchors is not None and self._is_anchored:
-            distance = self._anchors.loss(view, outputs["depth"], outputs["accumulation"])
-            losses["anchor_loss"] = config.lpm.anchor_weight * distance
-        if config.opacity_penalty and config.strategy == "mcmc":  # which moves whatever this erases
-            losses["opacity_penalty"] = config.opacity_penalty * opacities.sigmoid().mean()
-        if config.scale_penalty:
-            losses["scale_penalty"] = config.scale_penalty * scales.exp().mean()
+        config, losses = self.config, dict(outputs["penalties"])
+        if self.strategy.lpm is not None and self._is_anchored:
+            losses["anchor_loss"] = self.strategy.lpm.anchor_loss(view, outputs["depth"], outputs["accumulation"])
         if config.use_scale_regularization and self.step % 10 == 0:
+            scales = self.gauss_params["scales"][:, : self.host.axes]
             ratios = (scales.amax(dim=-1) - scales.amin(dim=-1)).exp()
             losses["scale_reg"] = 0.1 * (ratios - config.max_gauss_ratio).clamp(min=0).mean()
         if config.use_bilateral_grid:

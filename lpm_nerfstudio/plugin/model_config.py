@@ -4,23 +4,44 @@ A run's `config.yml` names these classes, so they stay in this module. Every ner
 is slow to import waits until `setup`.
 """
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from nerfstudio.engine.optimizers import AdamOptimizerConfig
 from nerfstudio.engine.schedulers import ExponentialDecaySchedulerConfig, SchedulerConfig
 from nerfstudio.models.splatfacto import SplatfactoModelConfig
 
+import lpm_nerfstudio
 from lpm_nerfstudio import schedule
 from lpm_nerfstudio.density.config import LpmConfig
+from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.hosts.config import HostConfig
 
-_BY_STRATEGY = {
-    "default": {"cull_alpha_thresh": 0.1, "opacity_penalty": 0.0, "scale_penalty": 0.0},
-    "mcmc": {"cull_alpha_thresh": 0.005, "opacity_penalty": 0.01, "scale_penalty": 0.01},
-    "sampled": {"cull_alpha_thresh": 0.01, "opacity_penalty": 0.01, "scale_penalty": 0.0},
+if TYPE_CHECKING:
+    from lpm_nerfstudio.density.growth import GrowthRule
+    from lpm_nerfstudio.plugin.model import LpmModel
+
+_RULES = {"default": "ThresholdStrategy", "mcmc": "McmcStrategy", "sampled": "SampledStrategy"}
+_RULE_SETTINGS = {
+    "cull_alpha_thresh": "prune_opa",
+    "cull_scale_thresh": "prune_scale3d",
+    "cull_screen_size": "prune_scale2d",
+    "densify_grad_thresh": "grow_grad2d",
+    "densify_size_thresh": "grow_scale3d",
+    "split_screen_size": "grow_scale2d",
+    "stop_screen_size_at": "refine_scale2d_stop_iter",
+    "warmup_length": "refine_start_iter",
+    "stop_split_at": "refine_stop_iter",
+    "reset_alpha_every": "refinements_per_reset",
+    "use_absgrad": "absgrad",
+    "max_gs_num": "max_gaussians",
+} | {
+    name: name
+    for name in ("refine_every", "relocate_every", "growth_share", "noise_lr", "opacity_penalty", "scale_penalty")
 }
+"""Splatfacto's flags, and the growth rules' names for them, which are gsplat's."""
+_SHORTEST_INTERVAL = 10
 
 
 @dataclass
@@ -32,23 +53,35 @@ class LpmModelConfig(SplatfactoModelConfig):
     lpm: LpmConfig = field(default_factory=LpmConfig)
     """How error is traced to zones, and what is done there."""
     strategy: Literal["default", "mcmc", "sampled"] = "default"
-    """How Gaussians grow beside LPM: by Splatfacto's threshold, by gsplat's MCMC, or sampled by their error."""
+    """The growth rule: Splatfacto's threshold, gsplat's MCMC, or splits sampled by gradient."""
     max_gs_num: int | None = None
     """The most Gaussians there may ever be. None: what the device's memory and the capture's pixels allow."""
-    growth_share: float = 0.15
-    """sampled: new Gaussians in a refinement, for each whose gradient is above densify-grad-thresh."""
-    noise_lr: float = 5e5
-    """mcmc: the noise on faint Gaussians' positions, as a multiple of their learning rate."""
+    growth_share: float | None = None
+    """sampled: new Gaussians in a refinement, for each whose gradient is above densify-grad-thresh. None: 0.15."""
+    noise_lr: float | None = None
+    """mcmc: the noise on faint Gaussians' positions, as a multiple of their learning rate. None: 500,000."""
     relocate_every: int | None = None
-    """mcmc: the steps between moving dead Gaussians and growing. None: a three-hundredth of the run, at least 10."""
+    """mcmc: the steps between moving dead Gaussians and growing. None: 100 in 30,000, and at least 10."""
     cull_alpha_thresh: float | None = None  # type: ignore[assignment]
     """The opacity below which a Gaussian is removed. None: 0.1 for default, 0.005 for mcmc, 0.01 for sampled."""
+    cull_scale_thresh: float | None = None  # type: ignore[assignment]
+    """The size above which a Gaussian is removed. None: 0.5 for default, once it has reset; none for sampled."""
+    cull_screen_size: float | None = None  # type: ignore[assignment]
+    """The same for its share of the screen. None: 0.15 for default, once it has reset; none for sampled."""
+    densify_size_thresh: float | None = None  # type: ignore[assignment]
+    """default: the size above which a Gaussian is split and not cloned. None: 0.01."""
+    split_screen_size: float | None = None  # type: ignore[assignment]
+    """default: the share of the screen above which a Gaussian is split. None: 0.05."""
+    stop_screen_size_at: int | None = None  # type: ignore[assignment]
+    """default: the step at which size on screen stops splitting and culling Gaussians. None: 13% of the run."""
+    reset_alpha_every: int | None = None  # type: ignore[assignment]
+    """The refinements between global opacity resets. None: 30 for default; the other rules make none."""
     opacity_penalty: float | None = None
     """The weight of the mean opacity in the loss. None: 0 for default, else 0.01."""
     scale_penalty: float | None = None
     """The weight of the mean size in the loss. None: 0.01 for mcmc, else 0."""
     harmonic_decay: float = 0.0
-    """View-dependent colour that no photograph holds up shrinks by e to this power, up to stop-priors-at."""
+    """View-dependent colour that no photograph needs shrinks by e to this power, up to stop-priors-at."""
     max_angular_size: float | None = None
     """The largest standard deviation of a Gaussian, over its distance from the nearest camera. None: no limit."""
     refine_every: int | None = None  # type: ignore[assignment]
@@ -59,25 +92,55 @@ class LpmModelConfig(SplatfactoModelConfig):
     """The steps between doublings of the training resolution. None: a tenth of the run; for sampled a sixth."""
     sh_degree_interval: int | None = None  # type: ignore[assignment]
     """The steps between degrees of view-dependent colour. None: a thirtieth of the run."""
-    stop_screen_size_at: int | None = None  # type: ignore[assignment]
-    """The step at which size on screen stops splitting and culling Gaussians. None: two fifteenths of the run."""
     stop_split_at: int | None = None  # type: ignore[assignment]
     """The step at which growth and LPM stop. None: half the run; for mcmc five sixths."""
     stop_priors_at: int | None = None
     """The step at which harmonics stop decaying and matches stop holding depth. None: four fifths of the run."""
 
-    def fit_to_run(self, run_length: int) -> None:
-        """Sets whatever follows from the run's length or the strategy, unless the user has."""
-        for name, value in (schedule.milestones(run_length, self.strategy) | _BY_STRATEGY[self.strategy]).items():
+    @property
+    def rule(self) -> "type[GrowthRule]":
+        return getattr(lpm_nerfstudio, _RULES[self.strategy])
+
+    def flags_without_effect(self) -> list[str]:
+        """Those that only other growth rules have."""
+        settings = {each.name for each in fields(self.rule)}
+        return [flag for flag, setting in _RULE_SETTINGS.items() if setting not in settings]
+
+    def fit_to_run(self, run_length: int, ranks: int = 1) -> None:
+        """Sets whatever follows from the run's length or the growth rule, unless the user has."""
+        self._refuse_flags_without_effect()
+        defaults, in_views = self.rule.defaults(run_length), self.rule.defaults(run_length * ranks)
+        for interval in defaults.keys() & {"refine_every", "relocate_every"}:  # As many views lie between two.
+            defaults[interval] = max(_SHORTEST_INTERVAL, round(in_views[interval] / ranks))
+        values = {flag: defaults[setting] for flag, setting in _RULE_SETTINGS.items() if setting in defaults}
+        values["resolution_schedule"] = schedule.scaled(self.rule.RESOLUTION_STEPS, run_length)
+        for name, value in {**values, **schedule.milestones(run_length)}.items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
         self.host.fit_to_run(run_length)
 
-    def setup(self, **kwargs: Any) -> Any:
+    def rule_settings(self) -> dict[str, Any]:
+        given = {setting: getattr(self, flag) for flag, setting in _RULE_SETTINGS.items()}
+        return {setting: value for setting, value in given.items() if value is not None}
+
+    def setup(self, **kwargs: Any) -> "LpmModel":
         from lpm_nerfstudio.plugin.model import LpmModel
 
         self.fit_to_run(schedule.FULL_RUN)
         return LpmModel(self, **kwargs)
+
+    def _refuse_flags_without_effect(self) -> None:
+        if self.n_split_samples != 2:
+            raise UserError(
+                "A split always gives two Gaussians, as in Splatfacto. Leave out --pipeline.model.n-split-samples."
+            )
+        for flag in self.flags_without_effect():
+            if getattr(self, flag) is not None:
+                owner = next(name for name in _RULES if flag not in replace(self, strategy=name).flags_without_effect())
+                raise UserError(
+                    f"--pipeline.model.{flag.replace('_', '-')} is a setting of the growth rule '{owner}', and this "
+                    f"run grows by '{self.strategy}'. Leave it out, or add --pipeline.model.strategy {owner}."
+                )
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Nerfstudio's pipeline, as `ns-train` and the commands that open a run need it."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +7,9 @@ from nerfstudio.pipelines.base_pipeline import VanillaPipeline
 from torch.utils.data import Subset
 
 from lpm_nerfstudio.density.population import finite_rows
-from lpm_nerfstudio.density.timing import Timeless
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.health import require_gsplat
-from lpm_nerfstudio.hosts.near_plane import draw_beyond, rig_near_plane
+from lpm_nerfstudio.hosts.near_plane import near_plane
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
 from lpm_nerfstudio.plugin.panel.controls import LpmPanel
 from lpm_nerfstudio.plugin.panel.tracer import Tracer
@@ -26,13 +24,11 @@ class LpmPipeline(VanillaPipeline):
         if torch.device(device).type == "cuda":
             require_gsplat()
         super().__init__(config, device, **kwargs)
-        self.moves = not isinstance(self.model.strategy.timing, Timeless)
+        self.moves = self.model.host.moves
         self.datamanager.includes_time = self.moves  # which gives the viewer its slider
         if self.moves:
             self.datamanager.require_times()
-        if near := rig_near_plane(to_views(self.datamanager.train_dataset.cameras)):
-            host: Any = self.model.host
-            host.draw = partial(draw_beyond, near, host.draw)
+        self.model.near_plane = near_plane(to_views(self.datamanager.train_dataset.cameras))
         self.tracer = Tracer(self)
         self.viewer_panel = LpmPanel(self.tracer)
 
@@ -65,7 +61,7 @@ class LpmPipeline(VanillaPipeline):
     @torch.no_grad()
     def positions(self, time: torch.Tensor | None) -> torch.Tensor:
         """The Gaussians' centres, with NaN for those that are absent at that time."""
-        return self.model.strategy.timing.positions(self.model.gauss_params, time)
+        return self.model.host.positions(self.model.gauss_params, time)
 
     def training_pinhole(self, index: int) -> Pinhole:
         return Pinhole.of_view(self.training_views()[index], self.device)

@@ -5,27 +5,27 @@ is slow to import waits until it is needed.
 """
 
 import os
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import tyro
 from nerfstudio.configs.base_config import LocalWriterConfig, LoggingConfig, MachineConfig, ViewerConfig
 from nerfstudio.configs.dataparser_configs import AnnotatedDataParserUnion
 from nerfstudio.data.datamanagers.full_images_datamanager import FullImageDatamanagerConfig
 from nerfstudio.engine.trainer import TrainerConfig
 from nerfstudio.pipelines.base_pipeline import VanillaPipelineConfig
 
-from lpm_nerfstudio import schedule
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.matching.config import MatchingConfig
 from lpm_nerfstudio.plugin.dataparser import CaptureParserConfig
+from lpm_nerfstudio.plugin.migration import SETTINGS_VERSION, migrate
 from lpm_nerfstudio.plugin.model_config import AnnealConfig, DecayConfig, LpmModelConfig
 from lpm_nerfstudio.plugin.runs.invocation import config_being_opened, typed_flags
 from lpm_nerfstudio.plugin.runs.requests import check_request
 
 _THIS_MACHINE_ONLY = "127.0.0.1"
-_SHORTEST_INTERVAL = 10
 
 
 class _Unstored:
@@ -117,10 +117,11 @@ class LpmTrainerConfig(_Launch, TrainerConfig):
     """The photographs and the model."""
     load_dir: Path | None = None
     """A run to resume with its own settings, or a Splatfacto run to continue: its folder or its checkpoints'."""
+    settings_version: tyro.conf.Suppress[int] = SETTINGS_VERSION
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        _add_newer_settings(self)
+        migrate(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `ns-viewer` replaces these settings with nerfstudio's defaults, which listen on every interface.
@@ -208,12 +209,7 @@ class LpmTrainerConfig(_Launch, TrainerConfig):
         self._is_resolved = True
 
     def fit_schedules(self, run_length: int) -> None:
-        model, ranks = self.pipeline.model, self.machine.ranks
-        in_views = schedule.milestones(run_length * ranks, model.strategy)
-        for interval in "refine_every", "relocate_every":  # As many views lie between two as on one device.
-            if getattr(model, interval) is None:
-                setattr(model, interval, max(_SHORTEST_INTERVAL, round(in_views[interval] / ranks)))
-        model.fit_to_run(run_length)
+        self.pipeline.model.fit_to_run(run_length, self.machine.ranks)
         for group in self.optimizers.values():
             if isinstance(group["scheduler"], AnnealConfig | DecayConfig):
                 group["scheduler"].fit_to_run(run_length)
@@ -250,14 +246,3 @@ def _found_again(capture: Path | None) -> Path | None:
     """`ns-eval` has no flag for a capture that has moved."""
     moved_to = os.environ.get("LPM_DATA")
     return Path(moved_to) if moved_to and capture is not None and not capture.exists() else capture
-
-
-def _add_newer_settings(config: Any) -> None:
-    """A `config.yml` lacks the fields that were added after it was written. They take their defaults."""
-    if is_dataclass(type(config)):
-        for each in fields(config):
-            if each.name not in vars(config):
-                vars(config)[each.name] = each.default if each.default_factory is MISSING else each.default_factory()
-        config = vars(config)
-    for part in config.values() if isinstance(config, dict) else ():
-        _add_newer_settings(part)

@@ -118,9 +118,7 @@ class StoredRun:
 
         model = self.model
         antialiased = model.config.rasterize_mode == "antialiased"
-        return PosedImages(
-            dataset.image_filenames, views, read, model._get_background_color(), antialiased, model.host.draw
-        )
+        return PosedImages(dataset.image_filenames, views, read, model._get_background_color(), antialiased, model.draw)
 
 
 def mean_scores(per_view: Sequence[dict[str, float]]) -> dict[str, float]:

@@ -16,7 +16,7 @@ from gpu_check.training import lpm_timed, summary_of, wait_for_gpu
 from lpm_nerfstudio.bench.speed.ns_train import after_each_step, ns_train
 from lpm_nerfstudio.bench.speed.plan import FIRST_STEP
 from lpm_nerfstudio.bench.speed.replicas import subdivided
-from lpm_nerfstudio.density.strategy import LpmStrategy
+from lpm_nerfstudio.density.lpm import Lpm
 from lpm_nerfstudio.plugin.runs.checkpoints import GAUSSIANS, read_checkpoint
 
 _PROFILED_STEPS = 10
@@ -29,7 +29,7 @@ def profile_size(command: list[str], scene: str, source: str, gaussians: int, in
     trained = {name.removeprefix(GAUSSIANS): values for name, values in trained.items() if name.startswith(GAUSSIANS)}
     first = FIRST_STEP // interval * interval + 1
     ends: list[float] = []
-    of_steps, of_round, manage = profile(), profile(), LpmStrategy.manage_points
+    of_steps, of_round, manage = profile(), profile(), Lpm.run_round
 
     def start_from_replica(trainer: Any) -> None:
         for name, values in subdivided(trained, gaussians).items():
@@ -51,7 +51,7 @@ def profile_size(command: list[str], scene: str, source: str, gaussians: int, in
             manage(*arguments)
             wait_for_gpu()
 
-    with packed(scene), patch.object(LpmStrategy, "manage_points", profile_last_round), lpm_timed() as (rounds, maps):
+    with packed(scene), patch.object(Lpm, "run_round", profile_last_round), lpm_timed() as (rounds, maps):
         trainer = ns_train(command, start_from_replica)
     model, summary = trainer.pipeline.model, summary_of(trainer)
     shutil.rmtree(trainer.checkpoint_dir)  # gigabytes

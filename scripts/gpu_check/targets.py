@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from lpm_nerfstudio.schedule import FULL_RUN, milestones
+from lpm_nerfstudio.density.sampled import SampledStrategy
+from lpm_nerfstudio.schedule import FULL_RUN
 
 _LPM_SHARE = 0.03
 
@@ -49,7 +50,7 @@ def _ratio(figure: str, ours: dict, stock: dict) -> float:
 
 def _share(on: dict, off: dict) -> float:
     """Of a full run's interval between rounds, with what LPM adds to ordinary steps."""
-    interval = milestones(FULL_RUN, "sampled")["refine_every"]
+    interval = SampledStrategy.defaults(FULL_RUN)["refine_every"]
     return 1 - interval * off["step_seconds"] / (interval * on["step_seconds"] + on["round_seconds"])
 
 

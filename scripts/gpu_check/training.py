@@ -12,7 +12,7 @@ from gpu_check.scene import packed
 from lpm_nerfstudio.bench.processes import peak_memory
 from lpm_nerfstudio.bench.speed.ns_train import ns_train
 from lpm_nerfstudio.bench.speed.stopwatch import timed
-from lpm_nerfstudio.density import strategy
+from lpm_nerfstudio.density import lpm
 from lpm_nerfstudio.plugin.runs.files import SUMMARY
 
 
@@ -33,10 +33,10 @@ def lpm_timed() -> Iterator[tuple[list[float], list[float]]]:
     """The seconds of each round and of each error map. Only those steps wait for the GPU."""
     rounds: list[float] = []
     maps: list[float] = []
-    manage = _timed_alone(strategy.LpmStrategy.manage_points, rounds)
+    manage = _timed_alone(lpm.Lpm.run_round, rounds)
     with (
-        patch.object(strategy.LpmStrategy, "manage_points", manage),
-        patch.object(strategy, "error_map", _timed_alone(strategy.error_map, maps)),
+        patch.object(lpm.Lpm, "run_round", manage),
+        patch.object(lpm, "error_map", _timed_alone(lpm.error_map, maps)),
     ):
         yield rounds, maps
 

@@ -19,8 +19,7 @@ from PIL import Image
 from plyfile import PlyData
 from viewer_page import control, viewer, viewport, wait_until
 
-from lpm_nerfstudio.plugin.methods import splatfacto_lpm
-from lpm_nerfstudio.plugin.spacetime.method import splatfacto_lpm_spacetime
+from lpm_nerfstudio.plugin.methods import splatfacto_lpm, splatfacto_lpm_spacetime
 from lpm_nerfstudio.plugin.stored_run import StoredRun
 from lpm_nerfstudio.report.motion import moving_pixels, moving_scores
 

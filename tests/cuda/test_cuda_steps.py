@@ -104,12 +104,12 @@ def test_a_round_takes_no_more_operations_or_waits_with_more_zones_and_gaussians
         parents = torch.arange(len(population), device="cuda").repeat(copies)
         population.replace(torch.zeros_like(population.opacities).bool(), [population.rows(parents)], parents)
         for view in range(4):
-            camera, photograph = strategy.views[view], torch.rand(24 * zoom, 32 * zoom, 3, device="cuda")
+            camera, photograph = strategy.lpm.views[view], torch.rand(24 * zoom, 32 * zoom, 3, device="cuda")
             rendered = torch.cat([1 - photograph[:, : 16 * zoom], photograph[:, 16 * zoom :]], dim=1)
             intrinsics = torch.cat([camera.intrinsics[:2] * zoom, camera.intrinsics[2:]])
             strategy.observe(population.state, ROUND, view, camera.world_to_camera, intrinsics, rendered, photograph)
         gpu.reset()
-        strategy.manage_points(population)
+        strategy.run_lpm(population, ROUND)
         return len(strategy.last_round.zones), gpu.operations.total(), gpu.waits.total()
 
     with torch.no_grad():

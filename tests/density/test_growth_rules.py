@@ -14,7 +14,7 @@ from lpm_nerfstudio.density.mcmc import McmcStrategy, shared_among
 from lpm_nerfstudio.density.operations import split_lengthwise
 from lpm_nerfstudio.density.priors import limit_angular_size, long_unused, penalised_while_in_use
 from lpm_nerfstudio.density.sampled import SampledStrategy
-from lpm_nerfstudio.density.strategy import LpmStrategy
+from lpm_nerfstudio.density.strategy import ThresholdStrategy
 
 
 def rough_start():
@@ -40,7 +40,7 @@ def test_without_lpm_the_same_gaussians_grow_and_go_as_under_gsplats_strategy():
         torch.testing.assert_close(ours.params[name].sort(0).values, theirs.params[name].sort(0).values)
 
 
-@pytest.mark.parametrize("kind", [LpmStrategy, SampledStrategy, McmcStrategy])
+@pytest.mark.parametrize("kind", [ThresholdStrategy, SampledStrategy, McmcStrategy])
 @pytest.mark.parametrize("lpm", [{"enabled": False}, {}, {"prune": False}])
 def test_every_rule_grows_up_to_the_cap_and_learns(kind, lpm):
     extra = {"relocate_every": 5, "noise_lr": 1e3} if kind is McmcStrategy else {}

@@ -45,7 +45,7 @@ def test_a_true_foreground_is_protected_by_its_own_matches():
     truth = joined(painted_wall(), blobs(plate, [0.03] * 3, torch.full((len(plate), 3), 0.9)))
     discoloured = truth | {"features_dc": truth["features_dc"].roll(1, dims=1) * 0.5}
     matched, unmatched = (Training(discoloured, truth=truth) for _ in range(2))
-    matched.strategy.matches = matches_of(matched.views, torch.cat([wall_points(45), plate]))
+    matched.strategy.lpm.matches = matches_of(matched.views, torch.cat([wall_points(45), plate]))
     assert len(matched.run(12).strategy.last_round.reset) == 0
     assert len(unmatched.run(12).strategy.last_round.reset) > 0
 
@@ -68,8 +68,8 @@ def test_as_many_are_pruned_as_added_and_the_hidden_go_first():
 
 def test_without_zones_ordinary_growth_goes_on_unchanged():
     with_lpm, plain = Training(holed_wall()), Training(holed_wall(), lpm={"enabled": False})
-    matches = with_lpm.strategy.matches
-    with_lpm.strategy.matches = type(matches)(matches.views[:0], matches.points[:0])
+    matches = with_lpm.strategy.lpm.matches
+    with_lpm.strategy.lpm.matches = type(matches)(matches.views[:0], matches.points[:0])
     for training in with_lpm, plain:
         torch.manual_seed(0)
         training.run(24)
@@ -80,5 +80,5 @@ def test_without_zones_ordinary_growth_goes_on_unchanged():
 
 def test_a_paused_lpm_changes_nothing():
     training = Training(holed_wall())
-    training.strategy.is_paused = True
+    training.strategy.lpm.is_paused = True
     assert training.run(12).strategy.last_round is None

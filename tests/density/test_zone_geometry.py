@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from wall import DISTANCE, SIDE, cameras, draw, matches_of, painted_wall, wall_points
 
-from lpm_nerfstudio.plugin.seeding import matched_points
+from lpm_nerfstudio.matching.points import matched_points
 from lpm_nerfstudio.zones.anchors import Anchors
 from lpm_nerfstudio.zones.balls import enclosing_balls
 from lpm_nerfstudio.zones.cones import Cones, intersection_spheres

@@ -5,9 +5,11 @@ import math
 import torch
 
 from lpm_nerfstudio.density.config import LpmConfig
+from lpm_nerfstudio.density.growth import GrowthRule
+from lpm_nerfstudio.density.lpm import Lpm
 from lpm_nerfstudio.density.operations import colour_features
 from lpm_nerfstudio.density.population import Population
-from lpm_nerfstudio.density.strategy import LpmStrategy
+from lpm_nerfstudio.density.strategy import ThresholdStrategy
 from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.loss import photometric_loss
 from lpm_nerfstudio.render.rasterise import rasterise
@@ -88,15 +90,15 @@ def draw(rows, view, with_depth=False):
 
 
 class Training:
-    def __init__(self, start, kind=LpmStrategy, lpm=None, truth=None, **settings):
+    def __init__(self, start, kind=ThresholdStrategy, lpm=None, truth=None, **settings):
         torch.manual_seed(0)
         self.views, self.step = cameras(), 1
         self.photographs = [draw(truth or painted_wall(), self.views[i]).colour for i in range(len(self.views))]
         self.params = {name: torch.nn.Parameter(values.clone()) for name, values in start.items()}
         self.optimizers = {name: FusedAdam([self.params[name]], rate, eps=1e-15) for name, rate in RATES.items()}
         settings = {"refine_start_iter": 0, "refine_every": 12, "absgrad": True, "grow_grad2d": 0.01} | settings
-        if issubclass(kind, LpmStrategy):
-            settings |= {"lpm": LpmConfig(**lpm or {}), "views": self.views, "matches": matches_of(self.views)}
+        if issubclass(kind, GrowthRule) and (config := LpmConfig(**lpm or {})).enabled:
+            settings["lpm"] = Lpm(self.views, matches_of(self.views), config)
         self.strategy = kind(**settings)
         self.state = self.strategy.initialize_state()
 
@@ -109,7 +111,7 @@ class Training:
             index = step % len(self.views)
             view, photograph = self.views[index], self.photographs[index]
             rendering = draw(self.params, view)
-            if isinstance(self.strategy, LpmStrategy):
+            if isinstance(self.strategy, GrowthRule):
                 self.strategy.observe(
                     self.state, step, index, view.world_to_camera, view.intrinsics, rendering.colour, photograph
                 )

@@ -38,14 +38,14 @@ def test_the_3d_filter_follows_the_view_that_sees_a_gaussian_largest():
     host = MipConfig().setup()
     host.use_views(views_at([(0, 0, 0), (0, 0, 3), (0, 0, -4)], [50, 50, 200]))
     means = torch.tensor([[0, 0, 4.0], [1, 0, 4], [0, 0, 2], [0, 0, -9]])  # the second is outside the nearest view
-    params = host.seeded({"means": means, "opacities": torch.zeros(4, 1)})
-    host.tend(params, 0)
+    params = host.with_own_parameters({"means": means, "opacities": torch.zeros(4, 1)})
+    host.on_step_end(params, 0)
     expected = math.sqrt(0.2) * torch.tensor([1 / 50, 8 / 200, 6 / 200, 12 / 50])
     torch.testing.assert_close(params["filters"][:, 0], expected)
 
     means[0, 2] = 5
     for step in range(1, 101):
-        host.tend(params, step)
+        host.on_step_end(params, step)
     assert params["filters"][0, 0] == pytest.approx(math.sqrt(0.2) * 2 / 50)
 
 
@@ -78,7 +78,7 @@ def test_pixel_gs_weighs_views_by_pixels_and_damps_those_that_are_near():
     for view, depth in (views[0], 1), (views[1], 10):
         rendering = draw(host, ball((0.0, 0.0, 1.0), 0.2, 0.5), view)
         (rendering.colour * torch.arange(40.0)[:, None]).sum().backward()
-        add_screen_statistics(state, rendering.info, absolute=False)
+        add_screen_statistics(state, rendering.info, absolute=False, count=1)
         gradient = (rendering.info["means2d"].grad[0, 0] * torch.tensor([20, 15])).norm()
         pixels.append(rendering.alpha.sum().item())
         scores.append(min(1, (depth / (0.37 * 1.1 * 4.5)) ** 2) * gradient.item())
@@ -118,7 +118,7 @@ def test_splatfactos_gaussians_lose_their_thinnest_axis():
     torch.manual_seed(0)
     rows = {"scales": torch.randn(30, 3), "quats": torch.randn(30, 4)}
     thinned = rows | {"scales": rows["scales"].scatter(1, rows["scales"].argmin(1, keepdim=True), -20)}
-    discs = SurfelConfig().setup().adopted(rows)
+    discs = SurfelConfig().setup().from_checkpoint(rows)
     torch.testing.assert_close(axes(discs) @ axes(discs).mT, axes(thinned) @ axes(thinned).mT, atol=1e-4, rtol=1e-4)
 
 

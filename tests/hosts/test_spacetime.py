@@ -2,21 +2,22 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from lpm_nerfstudio.density.config import LpmConfig
-from lpm_nerfstudio.density.lpm import GrowthRule, repair
+from lpm_nerfstudio.density.lpm import Densifier, repair
 from lpm_nerfstudio.density.operations import split_lengthwise
 from lpm_nerfstudio.density.population import Population
-from lpm_nerfstudio.density.strategy import LpmStrategy
-from lpm_nerfstudio.hosts.near_plane import draw_beyond, rig_near_plane
+from lpm_nerfstudio.density.strategy import ThresholdStrategy
+from lpm_nerfstudio.hosts.near_plane import near_plane
 from lpm_nerfstudio.hosts.spacetime import SpacetimeHost
-from lpm_nerfstudio.plugin.seeding import matched_points, sighting_times
+from lpm_nerfstudio.matching.points import matched_points, sighting_times
 from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.motion import advance, advance_with_torch
-from lpm_nerfstudio.render.types import Gaussians
+from lpm_nerfstudio.render.types import NEAR_PLANE, Gaussians
 from lpm_nerfstudio.views import Matches, Views
 from lpm_nerfstudio.zones.error_maps import ErrorMaps, error_map
 from lpm_nerfstudio.zones.zones import find_zones
@@ -80,7 +81,7 @@ def test_the_kernel_and_its_gradients_are_those_of_autograd(count):
 
 def test_growth_averages_a_gradient_over_the_views_that_show_the_gaussian():
     params, views = one_gaussian(TARGET, EARLY, 0.05), pair_of_cameras()
-    strategy = LpmStrategy(lpm=LpmConfig(enabled=False))
+    strategy = ThresholdStrategy()
     state = strategy.initialize_state()
     for view in range(4):
         rendering = drawn(params, views[view])
@@ -103,7 +104,7 @@ def repaired(params):
     population = Population(params, {name: FusedAdam([values], 0, 1) for name, values in params.items()}, state)
     with torch.no_grad():
         return repair(
-            population, zones, LpmConfig(prune=False, reset_views=1), GrowthRule(0.1, split_lengthwise, 10), HOST
+            population, zones, LpmConfig(prune=False, reset_views=1), Densifier(0.1, split_lengthwise, 10, 100), HOST
         )
 
 
@@ -142,22 +143,20 @@ def test_seeds_have_the_times_of_their_matches():
 
 def test_a_rigs_camera_sees_past_the_wall_that_it_is_fixed_to():
     views = pair_of_cameras()
-    near = rig_near_plane(views)
-    assert rig_near_plane(replace(views, times=None)) is None
-    assert rig_near_plane(replace(views, times=torch.linspace(0, 1, 4))) is None
+    near = near_plane(views)
+    assert near_plane(replace(views, times=None)) == NEAR_PLANE
+    assert near_plane(replace(views, times=torch.linspace(0, 1, 4))) == NEAR_PLANE
     for mean, is_seen in ((0.05, 0, 0.05), False), (TARGET, True):
         params = one_gaussian(mean, EARLY, 1)
         assert drawn(params, views[0]).alpha.max() > 0.5
-        clipped = drawn(
-            params, views[0], lambda *arguments, **options: draw_beyond(near, HOST.draw, *arguments, **options)
-        )
+        clipped = drawn(params, views[0], partial(HOST.draw, near_plane=near))
         assert bool(clipped.alpha.any()) == bool(clipped.info["radii"].any()) == is_seen
 
 
 def test_gaussians_without_times_are_adopted_as_still_and_lasting():
     own = one_gaussian([0, 0, 3], EARLY, 0.1)
-    assert HOST.adopted(own) is own
-    rows = HOST.adopted({name: own[name] for name in ("means", "quats", "scales", "opacities")})
+    assert HOST.from_checkpoint(own) is own
+    rows = HOST.from_checkpoint({name: own[name] for name in ("means", "quats", "scales", "opacities")})
     for time in 0.0, 1.0:
         shapes = HOST.shapes(rows, torch.tensor(time))
         assert shapes["means"].equal(own["means"]) and shapes["opacities"] > 0.98 * own["opacities"].sigmoid()

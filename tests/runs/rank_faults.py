@@ -100,7 +100,7 @@ def pause_and_render_at(step):
 
 
 def pause_lpm(model):
-    model.strategy.is_paused = True
+    model.strategy.lpm.is_paused = True
 
 
 def _fail_once(owner, name):
@@ -122,7 +122,7 @@ def have_no_room_for_a_copy(model):
 
 
 def have_no_room_in_the_strategy(model):
-    _fail_once(type(model.strategy), "_advance")
+    _fail_once(type(model.strategy), "_perturb")
 
 
 def launch_as_for_gpus():

@@ -18,10 +18,10 @@ from lpm_nerfstudio.bench.speed.ns_train import after_each_step, ns_train
 from lpm_nerfstudio.bench.speed.plan import FIRST_STEP, WARM_UP_STEPS
 from lpm_nerfstudio.bench.speed.replicas import read_replica
 from lpm_nerfstudio.bench.speed.stopwatch import median_seconds, step_times, timed
-from lpm_nerfstudio.density.strategy import LpmStrategy
+from lpm_nerfstudio.density.lpm import Lpm
 from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
 from lpm_nerfstudio.plugin.methods import splatfacto_lpm
-from lpm_nerfstudio.schedule import FULL_RUN, milestones
+from lpm_nerfstudio.schedule import FULL_RUN
 
 _COPIES_OF_PARAMETERS = 4  # the values, their gradients, and Adam's two moments
 
@@ -39,11 +39,11 @@ def time_lpm(command: list[str], replica: str, steps: int) -> dict:
     observing: list[float] = []
     rounds: list[float] = []
     model: Any = splatfacto_lpm.config.pipeline.model
-    interval = milestones(FULL_RUN, model.strategy)["refine_every"]
+    interval = int(model.rule.defaults(FULL_RUN)["refine_every"])
     last = -(-(FIRST_STEP + steps - 1) // interval) * interval
     with (
-        patch.object(LpmStrategy, "observe", timed(LpmStrategy.observe, observing)),
-        patch.object(LpmStrategy, "manage_points", timed(LpmStrategy.manage_points, rounds)),
+        patch.object(Lpm, "observe", timed(Lpm.observe, observing)),
+        patch.object(Lpm, "run_round", timed(Lpm.run_round, rounds)),
     ):
         schedule = range(last - steps + 1, last + 1)
         pipeline = train_replica(
@@ -70,12 +70,12 @@ def train_replica(command: list[str], replica: str, schedule: range, after_step:
 
     def start_from_replica(trainer: Any) -> None:
         model = trainer.pipeline.model
-        rows = model.host.seeded(model.host.adopted(dict(gaussians)))
+        rows = model.host.with_own_parameters(model.host.from_checkpoint(dict(gaussians)))
         gaussians.clear()  # so that growth can free them
         for name, values in model.gauss_params.items():
             values.data = rows[name]
         with torch.no_grad():
-            model.host.tend(model.gauss_params, 0)
+            model.host.on_step_end(model.gauss_params, 0)
         trainer._start_step = schedule[0]
         after_each_step(trainer, after_step)
         after_each_step(trainer, lambda step: setattr(trainer, "stop_training", step == schedule[-1]))

@@ -77,7 +77,8 @@ class LpmPanel(ViewerControl):
                 self._markers.clear()
 
     def _pause(self, is_paused: bool) -> None:
-        self._model.strategy.is_paused = is_paused
+        if self._model.strategy.lpm is not None:
+            self._model.strategy.lpm.is_paused = is_paused
         print(f"LPM was {'paused' if is_paused else 'resumed'} in the viewer at step {self._model.step:,}.")
 
     def _follow_training(self) -> None:

@@ -61,12 +61,12 @@ class Tracer:
 
     @cached_property
     def _matches(self) -> Matches:
-        if self._strategy.matches is not None:
-            return self._strategy.matches
+        if self._strategy.lpm is not None:
+            return self._strategy.lpm.matches
         return self._pipeline.datamanager.match_training_views().to(self._pipeline.device)
 
     def _error_map(self, view: int) -> dict[str, Any]:
-        pipeline, settings = self._pipeline, self._strategy.lpm
+        pipeline, settings = self._pipeline, self._pipeline.model.config.lpm
         pinhole, outputs = pipeline.training_pinhole(view), pipeline.render_training_view(view)
         item = pipeline.datamanager.cached_train[view]
         photograph = as_floats(item["image"].to(pipeline.device))

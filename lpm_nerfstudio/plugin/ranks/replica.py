@@ -32,9 +32,7 @@ class Replica:
 
     def may_change_at(self, step: int) -> bool:
         """Whether the strategy may add or remove Gaussians after this step."""
-        strategy = self._model.strategy
-        relocates = hasattr(strategy, "relocate_every") and step < strategy.refine_stop_iter
-        return step % strategy.refine_every == 0 or (relocates and step % strategy.relocate_every == 0)
+        return self._model.strategy.may_resize_at(step)
 
     def shed(self) -> None:
         """Follow it with `copy_first`."""

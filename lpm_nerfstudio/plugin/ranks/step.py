@@ -8,6 +8,7 @@ import torch
 from nerfstudio.engine.optimizers import Optimizers
 from torch import Tensor
 
+from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.ranks.group import Ranks
 from lpm_nerfstudio.plugin.ranks.replica import Replica, if_memory_allows
@@ -87,7 +88,7 @@ class SharedStepper(Stepper):
         if step >= strategy.refine_stop_iter:
             return {}
         fresh: Any = {name: None if torch.is_tensor(value) else value for name, value in model.strategy_state.items()}
-        strategy._update_state(model.gauss_params, fresh, model.info)
+        strategy.add_statistics(Population(model.gauss_params, {}, fresh), model.info)
         found = {name: fresh[name] for name in sorted(fresh) if torch.is_tensor(fresh[name])}
         found = {name: values for name, values in found.items() if name not in _FROM_SHARED_GRADIENTS}
         # The first rank's strategy counts its own view, as it does alone.
@@ -116,7 +117,7 @@ class SharedStepper(Stepper):
         if ranks.is_first:
             maps = own + mapped_tensors(theirs, lambda values: values.to(self._model.device))
             by_view = {each["view_id"]: each for each in maps}
-            state["error_maps"] = list(by_view.values())[-self._model.strategy.lpm.views_per_round :]
+            state["error_maps"] = list(by_view.values())[-self._model.config.lpm.views_per_round :]
 
 
 def fit_to_batch(optimizers: Optimizers, views: int) -> None:

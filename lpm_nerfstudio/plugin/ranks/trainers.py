@@ -1,7 +1,6 @@
 """The trainer of the first rank, and that of the others."""
 
 import io
-import math
 import signal
 import time
 from collections.abc import Iterator
@@ -82,8 +81,7 @@ class _Rank(LpmTrainer):
         ranks, model, strategy = self._ranks, self.pipeline.model, self.pipeline.model.strategy
         self._start_step, negated_cap = ranks.highest(self._start_step, -strategy.max_gaussians)
         strategy.max_gaussians = -negated_cap  # what the smallest device can hold
-        steps_a_pass = math.ceil(model.num_train_data / ranks.count)
-        strategy.pause_refine_after_reset = min(strategy.pause_refine_after_reset, steps_a_pass + strategy.refine_every)
+        strategy.use_views(model.host.views, ranks.count)
         self._replica = Replica(model, self.optimizers, ranks)
         self._replica.copy_first()
         fit_to_batch(self.optimizers, ranks.count)

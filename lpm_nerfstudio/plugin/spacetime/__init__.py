@@ -1,1 +1,0 @@
-"""The method `splatfacto-lpm-spacetime`."""
