@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -17,8 +16,6 @@ from lpm_nerfstudio.store import SIZE_LIMIT, size_of
 from lpm_nerfstudio.system_packages import missing_libraries
 
 _PYTHON = shlex.quote(sys.executable)
-_WEIGHTS = ("aliked-n16.pth", "aliked_lightglue_v0-1_arxiv-pth")
-"""kornia's names for its downloads."""
 
 
 @dataclass(frozen=True)
@@ -103,8 +100,10 @@ def _ffmpeg() -> Finding:
 
 
 def _matcher_weights() -> Finding:
-    folder = Path(torch.hub.get_dir(), "checkpoints")
-    if all((folder / name).is_file() for name in _WEIGHTS):
+    from lpm_nerfstudio.matching.lightglue import WEIGHTS, weights_folder
+
+    folder = weights_folder()
+    if all((folder / name).is_file() for name in WEIGHTS):
         return Finding("matcher weights", f"in {folder}")
     fix = f"{_PYTHON} -c 'from lpm_nerfstudio.matching.lightglue import load_networks; load_networks()'"
     detail = f"LightGlue's are not in {folder}; the matchers tracks and sift need none"

@@ -43,7 +43,8 @@ def _paint(points: np.ndarray, parts: np.ndarray) -> np.ndarray:
     tiles = np.where(
         np.hypot(across - 0.4, along - 0.6) < 0.2, GOLD, np.where(np.minimum(across, along) < 0.1, INK, TEAL)
     )
-    specks = _SPECKS[:, *(np.floor(points * 11 + 0.5).astype(int) % 16)]
+    x, y, z = np.floor(points * 11 + 0.5).astype(int) % 16
+    specks = _SPECKS[:, x, y, z]
     return np.select([parts == WALL, parts == FLOOR], [0.6 * CREAM, tiles], specks)
 
 
