@@ -1,8 +1,10 @@
 """What both back ends take and give."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -30,6 +32,22 @@ class Gaussians:
     """The coefficient of the constant harmonic."""
     harmonics: Float[Tensor, "gaussians coefficients 3"]
     """The coefficients of the others."""
+
+    def __len__(self) -> int:
+        return len(self.means)
+
+    def __getitem__(self, index: Tensor | slice) -> "Gaussians":
+        return Gaussians(*(values[index] for values in vars(self).values()))
+
+    def to(self, device: torch.device | str) -> "Gaussians":
+        return Gaussians(*(values.to(device) for values in vars(self).values()))
+
+    @property
+    def sh_degree(self) -> int:
+        return math.isqrt(self.harmonics.shape[1] + 1) - 1
+
+    def up_to_degree(self, degree: int) -> "Gaussians":
+        return replace(self, harmonics=self.harmonics[:, : degree * (degree + 2)].contiguous())
 
 
 @dataclass(frozen=True)
