@@ -77,7 +77,7 @@ def _open_folder(folder: Path, downscale_factor: int | None, lens: LensKind, max
         return _open_video(_only(folder, videos, "videos"), lens)
     if not photographs:
         raise UserError(f"{folder} holds no photographs, video or cameras. {_WHAT_WORKS}")
-    return posed(folder, folder, photographs, lens)
+    return posed(folder, {path.relative_to(folder).as_posix(): path for path in photographs}, folder, lens)
 
 
 def _is_blender(folder: Path) -> bool:
@@ -108,7 +108,7 @@ def _read_poses(folder: Path, finder: Finder) -> Capture:
 
 def _open_video(path: Path, lens: LensKind) -> Capture:
     folder, numbers = frames_of(path)
-    capture = posed(path, folder, list(photographs_in(folder)), lens)
+    capture = posed(path, {frame.name: frame for frame in photographs_in(folder)}, folder, lens)
     return replace(capture, kind=f"video, of which {len(numbers)} frames were taken", video_frames=numbers)
 
 

@@ -39,6 +39,14 @@ class Photograph:
 
 
 @dataclass(frozen=True)
+class Georeference:
+    input_to_metres: np.ndarray
+    """A 4 × 4 similarity from the input's coordinates to metres with z up. With an origin, x is east and y north."""
+    origin: tuple[float, float, float] | None = None
+    """WGS84 latitude and longitude in degrees, and altitude in metres, of the point (0, 0, 0) of that frame."""
+
+
+@dataclass(frozen=True)
 class Capture:
     source: Path
     """The file or folder that the cameras came from."""
@@ -49,6 +57,9 @@ class Capture:
     colours: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), np.uint8))
     input_to_world: np.ndarray = field(default_factory=lambda: np.eye(4))
     """From the coordinates that the user knows to those of the cameras and points here."""
+    up: tuple[float, float, float] | None = None
+    """The direction opposite to gravity among the cameras and points here, if it was measured."""
+    georeference: Georeference | None = None
     notes: tuple[str, ...] = ()
     """What was left out or put right, for the user to read."""
     video_frames: tuple[int, ...] = ()

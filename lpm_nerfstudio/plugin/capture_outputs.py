@@ -25,6 +25,9 @@ def outputs_of(capture: Capture, photographs: list[Photograph], downscale_factor
         metadata |= {"points3D_xyz": torch.tensor(points).float(), "points3D_rgb": torch.tensor(capture.colours)}
     if any(len(photograph.point_ids) for photograph in photographs):
         metadata["tracks"] = _tracks(views)
+    if place := capture.georeference:
+        origin = place.origin and [float(value) for value in place.origin]
+        metadata["georeference"] = {"input_to_metres": place.input_to_metres.tolist(), "origin": origin}
     if capture.video_frames:
         metadata["video"] = {"path": str(capture.source), "frames": list(capture.video_frames)}
     if capture.rig_settings:

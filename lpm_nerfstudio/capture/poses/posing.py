@@ -20,10 +20,10 @@ VERSION = 6
 """Raise it when the same photographs would give another model."""
 
 
-def posed(source: Path, folder: Path, paths: list[Path], lens: LensKind) -> Capture:
-    """`paths` lie in `folder`. Messages name `source`."""
-    check_count(source, len(paths), MAX_UNPOSED_IMAGES)
-    names, finder = {path: path.relative_to(folder).as_posix() for path in paths}, Finder()
+def posed(source: Path, images: dict[str, Path], folder: Path, lens: LensKind) -> Capture:
+    """`images` by name. Their masks are looked for in `folder`. Messages name `source`."""
+    check_count(source, len(images), MAX_UNPOSED_IMAGES)
+    paths, names, finder = list(images.values()), {path: name for name, path in images.items()}, Finder()
     # A copy of a held-out photograph must not be trained on.
     originals: dict[str, Path] = {}
     for path, digest in zip(paths, in_parallel(file_digest, paths, "Reading photographs"), strict=True):
