@@ -46,6 +46,14 @@ class Gaussians:
     def sh_degree(self) -> int:
         return math.isqrt(self.harmonics.shape[1] + 1) - 1
 
+    @property
+    def log_scales(self) -> Float[Tensor, "gaussians 3"]:
+        return self.scales.clamp(min=1e-30).log()
+
+    @property
+    def opacity_logits(self) -> Float[Tensor, " gaussians"]:
+        return self.opacities.logit(eps=1e-7)
+
     def up_to_degree(self, degree: int) -> "Gaussians":
         return replace(self, harmonics=self.harmonics[:, : degree * (degree + 2)].contiguous())
 
