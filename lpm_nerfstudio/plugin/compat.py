@@ -6,15 +6,31 @@ this module, so whatever is slow to import waits until it is needed.
 
 import inspect
 import pickle
+import re
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from types import FrameType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
+from unittest.mock import MagicMock, patch
 
 import torch
+import viser.infra
+from nerfstudio.cameras.cameras import Cameras
+from nerfstudio.configs.base_config import ViewerConfig
+from nerfstudio.viewer import render_panel
+from nerfstudio.viewer import viewer as stock_viewer
+from nerfstudio.viewer.control_panel import ControlPanel
+from nerfstudio.viewer.render_state_machine import RenderAction, RenderStateMachine
+from nerfstudio.viewer.utils import CameraState, get_camera
+from torch import Tensor
+from viser import ClientHandle, GuiButtonHandle, GuiInputHandle, ViserServer
 
 from lpm_nerfstudio.errors import UserError
 
@@ -113,3 +129,234 @@ def load_tensors(path: Path, device: str) -> Any:
     except pickle.UnpicklingError:
         restricted = SimpleNamespace(Unpickler=_TensorUnpickler, __name__=__name__)
         return torch.load(path, device, restricted, weights_only=False)
+
+
+# The viewer. Nerfstudio builds all of its parts inside one constructor, and viser starts serving inside its own.
+
+_LEAST_RESOLUTION, _MOST_RESOLUTION = 64, 2048  # the ends of the Max res slider
+_LEAST_SIDE = 8
+_NOT_PICTURES = "gl_z_buf_depth", "background"
+_REMOTE_SCRIPT = re.compile(rb'<script[^>]*src="https?://[^>]*></script>')
+# `show_share_button=False` would blank a narrow page in viser 0.2.7.
+_NO_SHARE_BUTTON = b"<style>button:has(.tabler-icon-share) {display: none}</style></head>"
+
+Vector = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class _ServedFile:
+    """Stands in for the `Path` of viser's web page, of which its server uses only these methods."""
+
+    root: Path
+    may_share: bool
+    name: str = ""
+
+    def __truediv__(self, name: str) -> "_ServedFile":
+        return replace(self, name=name)
+
+    def exists(self) -> bool:
+        """Viser would follow `..` to any file on the machine."""
+        path = self.root / self.name
+        return ".." not in self.name and path.is_relative_to(self.root) and path.is_file()
+
+    def read_bytes(self) -> bytes:
+        contents = (self.root / self.name).read_bytes()
+        if self.name != "index.html":
+            return contents
+        page = _REMOTE_SCRIPT.sub(b"", contents)  # analytics
+        return page if self.may_share else page.replace(b"</head>", _NO_SHARE_BUTTON)
+
+
+class _PrivateServer(viser.infra.WebsockServer):
+    """Sends the browser to no other site, and opens no public tunnel unless it may."""
+
+    def __init__(self, may_share: bool, *, http_server_root: Path, **kwargs: Any) -> None:
+        self._may_share = may_share
+        super().__init__(http_server_root=_ServedFile(http_server_root, may_share), **kwargs)  # type: ignore[arg-type]
+
+    def register_handler(self, message_cls: type, callback: Callable) -> None:
+        if self._may_share or message_cls.__name__ != "ShareUrlRequest":
+            super().register_handler(message_cls, callback)
+
+    def queue_message(self, message: viser.infra.Message) -> None:
+        if hasattr(message, "titlebar_content"):
+            message.titlebar_content = None  # Its logo is on the web.
+        super().queue_message(message)
+
+
+class ViewerControls(ControlPanel):
+    """The Control tab."""
+
+    @property
+    def max_res(self) -> int:
+        """The browser sends each digit as it is typed, without regard to the slider's ends."""
+        return min(max(super().max_res, _LEAST_RESOLUTION), _MOST_RESOLUTION)
+
+    def update_output_options(self, new_options: list[str]) -> None:
+        """Nerfstudio also lists a depth buffer of another size, and makes that the split screen's second half."""
+        names, second = [name for name in new_options if name not in _NOT_PICTURES], self.split_output_render
+        self._output_render.set_options(names)
+        self._split_output_render.set_options(names)
+        self._split_output_render.value = second if second in names else "depth"
+
+    @property
+    def crop_box(self) -> tuple[Vector, Vector, Vector]:
+        """Centre, rotation and size, whether or not cropping is on."""
+        return self._crop_center.value, self._crop_rot.value, self._crop_scale.value
+
+    @crop_box.setter
+    def crop_box(self, box: tuple[Vector, Vector, Vector]) -> None:
+        for element, vector in zip((self._crop_center, self._crop_rot, self._crop_scale), box, strict=True):
+            element.value = tuple(map(float, vector))
+
+    def hide_training_controls(self) -> None:
+        self._train_speed.set_hidden(True)
+        self._train_util.set_hidden(True)
+
+
+class _RenderThread(RenderStateMachine):
+    viewer: "HookedViewer"
+
+    def run(self) -> None:
+        """A frame that fails is reported once and skipped."""
+        reported = set()
+        while self.running:
+            try:
+                super().run()
+            except Exception as error:
+                self.state = "high"  # which draws nothing until something changes
+                if repr(error) not in reported:
+                    reported.add(repr(error))
+                    traceback.print_exc()
+                    self.client.add_notification("This view could not be drawn", str(error))
+
+    def _calculate_image_res(self, aspect_ratio: float) -> tuple[int, int]:
+        height, width = super()._calculate_image_res(aspect_ratio)
+        return max(height, _LEAST_SIDE), max(width, _LEAST_SIDE)
+
+    def _render_img(self, camera_state: CameraState) -> dict[str, Tensor]:
+        outputs = super()._render_img(camera_state)
+        return outputs | self.viewer.extra_outputs(get_camera(camera_state, *outputs["rgb"].shape[:2]), outputs)
+
+
+class _CameraPath(render_panel.CameraPath):
+    def update_spline(self) -> None:
+        """Nerfstudio stops computing the spline while it is hidden, and then saves the stale one."""
+        is_shown, self.show_spline = self.show_spline, True
+        super().update_spline()
+        self.show_spline = is_shown
+        if not is_shown:
+            super().update_spline()
+
+
+class StockRenderTab:
+    """Adds nerfstudio's Render tab, which keeps its controls in local variables, and gives access to them."""
+
+    def __init__(self, server: ViserServer, config_path: Path, datapath: Path, controls: ControlPanel) -> None:
+        self.inputs: dict[str, GuiInputHandle] = {}
+        """By label."""
+        kinds = "slider", "vector2", "dropdown", "checkbox", "number", "text", "button"
+        recording = {f"add_{kind}": partial(self._add, getattr(server.gui, f"add_{kind}")) for kind in kinds}
+        with patch.multiple(server.gui, **recording), patch.object(render_panel, "CameraPath", _CameraPath):
+            self.state = render_panel.populate_render_tab(server, config_path, datapath, controls)
+        self._lock = threading.RLock()
+        for handle in self.inputs.values():
+            handle._impl.update_cb[:] = [partial(self._one_at_a_time, handle._impl.update_cb.copy())]
+        self.generate_button = cast(GuiButtonHandle, self.inputs["Generate Command"])
+        """Its own callback has moved to `save_path`."""
+        self._save = self.generate_button._impl.update_cb.pop()
+
+    def save_path(self) -> None:
+        """Writes the file, without showing nerfstudio's command for it, which a shell would split at spaces."""
+        self._save(MagicMock())
+
+    def _add(self, add: Callable[..., GuiInputHandle], label: str, *args: object, **kwargs: object) -> GuiInputHandle:
+        self.inputs[label] = add(label, *args, **kwargs)
+        return self.inputs[label]
+
+    def _one_at_a_time(self, callbacks: list[Callable], event: viser.GuiEvent) -> None:
+        """Viser runs callbacks on many threads, and these share one camera path."""
+        with self._lock:
+            for callback in callbacks:
+                callback(event)
+
+
+def _attributes_of_type(pipeline: torch.nn.Module, kind: type, folder: str) -> list[tuple[str, object]]:
+    """Nerfstudio's search for viewer elements evaluates every property, of which some are slow or need training."""
+    found = (item for module in pipeline.modules() for item in vars(module).items())
+    return [(f"{folder}/{name}", value) for name, value in found if isinstance(value, kind)]
+
+
+class HookedViewer(stock_viewer.Viewer):
+    """Nerfstudio's viewer, kept private, with hooks for the parts that a subclass supplies."""
+
+    control_panel: ViewerControls
+
+    def __init__(self, config: ViewerConfig, *args: Any, **kwargs: Any) -> None:
+        _require_viewer_hooks()
+        self._connecting = threading.Lock()
+        parts = {
+            "ControlPanel": ViewerControls,
+            "parse_object": _attributes_of_type,
+            "populate_render_tab": lambda server, config_path, *_: self.add_render_tab(config_path),
+            "populate_export_tab": lambda server, controls, config_path, _: self.add_export_tab(config_path),
+        }
+        server = partial(_PrivateServer, config.make_share_url)
+        with patch.multiple(stock_viewer, **parts), patch.object(viser.infra, "WebsockServer", server):
+            super().__init__(config, *args, **kwargs)
+        require(isinstance(self.viser_server._websock_server, _PrivateServer), "viser serves through WebsockServer")
+
+    def add_render_tab(self, config_path: Path) -> render_panel.RenderTabState:
+        raise NotImplementedError
+
+    def add_export_tab(self, config_path: Path) -> None:
+        raise NotImplementedError
+
+    def extra_outputs(self, camera: Cameras, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Pictures to offer under Output type, beside the model's."""
+        raise NotImplementedError
+
+    def on_controls_changed(self) -> None:
+        raise NotImplementedError
+
+    def handle_new_client(self, client: ClientHandle) -> None:
+        with self._connecting, patch.object(stock_viewer, "RenderStateMachine", _RenderThread):
+            super().handle_new_client(client)
+
+    def update_scene(self, step: int, num_rays_per_batch: int | None = None) -> None:
+        self.train_util = self.control_panel.train_util  # Nerfstudio never reads the slider.
+        with suppress(KeyError):  # A browser that comes or goes meanwhile must not end training.
+            super().update_scene(step, num_rays_per_batch)
+
+    def rerender(self) -> None:
+        for thread in list(self.render_statemachines.values()):
+            thread.action(RenderAction("move", self.get_camera_state(thread.client)))
+
+    def _trigger_rerender(self) -> None:
+        if self.ready:
+            self.on_controls_changed()
+            self.rerender()
+
+
+def _require_viewer_hooks() -> None:
+    """An override or a patch of something that was renamed would never be called."""
+    from viser import _messages
+
+    hooks = {
+        stock_viewer: [
+            "ControlPanel",
+            "RenderStateMachine",
+            "parse_object",
+            "populate_render_tab",
+            "populate_export_tab",
+        ],
+        stock_viewer.Viewer: ["handle_new_client", "_trigger_rerender"],
+        RenderStateMachine: ["_calculate_image_res", "_render_img"],
+        ControlPanel: ["max_res", "update_output_options"],
+        render_panel.CameraPath: ["update_spline"],
+        viser.infra.WebsockServer: ["register_handler", "queue_message"],
+        _messages: ["ShareUrlRequest"],
+    }
+    for owner, names in hooks.items():
+        for name in names:
+            require(hasattr(owner, name), f"{owner.__name__} has {name}")

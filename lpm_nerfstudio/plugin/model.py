@@ -1,7 +1,6 @@
 """Splatfacto, drawn by a host on either device, and grown by a rule that holds LPM."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,7 +45,6 @@ class LpmModel(SplatfactoModel):
         is_random = config.background_color == "random"
         self.background_color = torch.tensor(_VIEWER_BACKGROUND) if is_random else get_color(config.background_color)
         self.step, self.crop_box, self._pyramid, self.near_plane = 0, None, Pyramid(), NEAR_PLANE
-        self.extra_outputs: Callable[[Pinhole, dict[str, Tensor]], dict[str, Tensor]] | None = None  # the viewer's
 
     def _seed(self, points: tuple[Tensor, Tensor] | None, device: torch.device | str) -> None:
         config = self.config
@@ -214,11 +212,6 @@ class LpmModel(SplatfactoModel):
         if shows_depth and not (self.training and self._is_anchored):
             outputs["depth"] = outputs["depth"].where(rendering.alpha > 0, outputs["depth"].detach().max())
         return outputs | {"background": background}
-
-    @torch.no_grad()
-    def get_outputs_for_camera(self, camera: Cameras, obb_box: Any = None) -> dict[str, Tensor]:
-        outputs = super().get_outputs_for_camera(camera, obb_box)
-        return outputs | self.extra_outputs(self._pinhole(camera), outputs) if self.extra_outputs else outputs
 
     def _reduced(self, batch: dict, name: str) -> Tensor:
         if not self.training:

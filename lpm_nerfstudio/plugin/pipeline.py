@@ -11,8 +11,6 @@ from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.health import require_gsplat
 from lpm_nerfstudio.hosts.near_plane import near_plane
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
-from lpm_nerfstudio.plugin.panel.controls import LpmPanel
-from lpm_nerfstudio.plugin.panel.tracer import Tracer
 from lpm_nerfstudio.plugin.runs.checkpoints import GAUSSIANS
 from lpm_nerfstudio.views import Views
 
@@ -29,8 +27,6 @@ class LpmPipeline(VanillaPipeline):
         if self.moves:
             self.datamanager.require_times()
         self.model.near_plane = near_plane(to_views(self.datamanager.train_dataset.cameras))
-        self.tracer = Tracer(self)
-        self.viewer_panel = LpmPanel(self.tracer)
 
     @exit_on_user_error()
     def load_pipeline(self, loaded_state: dict[str, Any], step: int) -> None:

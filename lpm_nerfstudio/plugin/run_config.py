@@ -19,6 +19,7 @@ from nerfstudio.pipelines.base_pipeline import VanillaPipelineConfig
 
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.matching.config import MatchingConfig
+from lpm_nerfstudio.plugin.compat import adapt_ns_viewer
 from lpm_nerfstudio.plugin.dataparser import CaptureParserConfig
 from lpm_nerfstudio.plugin.migration import SETTINGS_VERSION, migrate
 from lpm_nerfstudio.plugin.model_config import AnnealConfig, DecayConfig, LpmModelConfig
@@ -123,16 +124,6 @@ class LpmTrainerConfig(_Launch, TrainerConfig):
         vars(self).update(state)
         migrate(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # `ns-viewer` replaces these settings with nerfstudio's defaults, which listen on every interface.
-        if name == "viewer" and self._folder is not None:
-            from lpm_nerfstudio.plugin.runs.viewer import use_in_ns_viewer
-
-            use_in_ns_viewer()
-            if "viewer.websocket_host" not in typed_flags():
-                value.websocket_host = value.websocket_host.replace(ViewerConfig.websocket_host, _THIS_MACHINE_ONLY)
-        super().__setattr__(name, value)
-
     @property
     def is_in_place(self) -> bool:
         """Whether this is an existing run, in the folder where it was found."""
@@ -161,6 +152,7 @@ class LpmTrainerConfig(_Launch, TrainerConfig):
     def _open(self, folder: Path) -> None:
         from lpm_nerfstudio.plugin.runs.checkpoints import checkpoint_path, choose_step, read_checkpoint
 
+        adapt_ns_viewer(_viewer_class, _THIS_MACHINE_ONLY)
         self._folder = self.pipeline.datamanager.earlier_run = folder
         self._use_capture(_found_again(self.pipeline.datamanager.data))
         models = super().get_checkpoint_dir()
@@ -240,6 +232,12 @@ class LpmTrainerConfig(_Launch, TrainerConfig):
             raise UserError("No capture was given. Add --data with the path of your photographs or video.")
         datamanager = self.pipeline.datamanager
         self.data = datamanager.data = datamanager.dataparser.data = Path(os.path.abspath(data.expanduser()))
+
+
+def _viewer_class() -> type:
+    from lpm_nerfstudio.plugin.viewer.viewer import LpmViewer
+
+    return LpmViewer
 
 
 def _found_again(capture: Path | None) -> Path | None:

@@ -19,7 +19,6 @@ from nerfstudio.utils.rich_utils import CONSOLE
 from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.errors import exit_on_user_error
 from lpm_nerfstudio.health import describe_device
-from lpm_nerfstudio.plugin.panel.logged import LoggedPictures
 from lpm_nerfstudio.plugin.runs import files, vitals
 from lpm_nerfstudio.plugin.runs.endings import deferred_signals, explained_endings, stop
 from lpm_nerfstudio.plugin.runs.folder import RunFolder
@@ -30,7 +29,8 @@ from lpm_nerfstudio.plugin.runs.saver import Saver
 from lpm_nerfstudio.plugin.runs.state import restore_training_state
 from lpm_nerfstudio.plugin.runs.step import Outcome, Stepper
 from lpm_nerfstudio.plugin.runs.summary import summarise
-from lpm_nerfstudio.plugin.runs.viewer import start_viewer
+from lpm_nerfstudio.plugin.viewer.outputs import LoggedPictures
+from lpm_nerfstudio.plugin.viewer.viewer import start_viewer
 from lpm_nerfstudio.views import Matches
 
 
@@ -138,6 +138,8 @@ class LpmTrainer(Trainer):
             with self.train_lock:
                 self._run_callbacks(TrainingCallbackLocation.AFTER_TRAIN)
                 summarise(self.pipeline, self.base_dir, self._start_step, self.train_seconds, self.setup_seconds)
+            if self.viewer_state is not None:
+                self.viewer_state.training_complete()
         self._keep_viewer_open()
 
     def _train_until(self, end: int) -> None:

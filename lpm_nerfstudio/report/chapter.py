@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from lpm_nerfstudio.plugin.pictures import embedded
 from lpm_nerfstudio.report import pictures
 from lpm_nerfstudio.report.faults import Diagnosis, Fault, diagnose
 from lpm_nerfstudio.report.features import link_views
@@ -67,7 +68,7 @@ def _suspects(scene: Scene, diagnosis: Diagnosis, fault: Fault) -> list[Suspect]
             "blur": view.photograph,
             "coverage": pictures.tinted(view.photograph, diagnosis.thin[index]),
         }
-        return pictures.embedded(images[fault], _SIDE)
+        return embedded(images[fault], _SIDE)
 
     views = diagnosis.faults[fault]
     return [Suspect(view, picture(view) if rank < _MOST_PICTURES else None) for rank, view in enumerate(views)]
@@ -78,8 +79,8 @@ def _shown(place: Place, scene: Scene, survey: Survey, diagnosis: Diagnosis) -> 
     local = camera.to_camera(place.centre)
     window = pictures.window(view.photograph, camera.to_pixels(local[:2] / local[2]))
     images = pictures.spotlit(view.photograph, window), view.photograph[window], view.rendered[window]
-    embedded = (pictures.embedded(image, _SIDE) for image in images)
-    return ShownPlace(place, _cause(place, diagnosis), view.exposure, *embedded)
+    shown = (embedded(image, _SIDE) for image in images)
+    return ShownPlace(place, _cause(place, diagnosis), view.exposure, *shown)
 
 
 def _cause(place: Place, diagnosis: Diagnosis) -> Fault | None:

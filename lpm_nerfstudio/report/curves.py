@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.report.pictures import data_uri
+from lpm_nerfstudio.plugin.pictures import data_uri
 
 _CURVES = {"loss": "Loss", "psnr": "PSNR of the view being trained (dB)", "gaussian_count": "Gaussians"}
 _GREY = "#80858f"  # legible on a light page and on a dark one

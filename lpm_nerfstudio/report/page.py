@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from lpm_nerfstudio.plugin.pictures import embedded
 from lpm_nerfstudio.report import coverage, pictures, places
 from lpm_nerfstudio.report.chapter import Chapter
 from lpm_nerfstudio.report.curves import History, plot_curves, run_colour
@@ -30,7 +31,7 @@ class Slide:
     def of(name: str, scores: dict[str, float], view: Comparison, among: int) -> "Slide":
         side = round(_LONGEST_SIDE * min(1, math.sqrt(_FULL_SIZE_SLIDES / among)))
         images = view.photograph, view.rendered, pictures.heat_map(view.errors)
-        return Slide(name, scores, *(pictures.embedded(image, side) for image in images))
+        return Slide(name, scores, *(embedded(image, side) for image in images))
 
 
 @dataclass(frozen=True)

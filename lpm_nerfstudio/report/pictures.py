@@ -1,16 +1,13 @@
 """Pictures that live inside the page."""
 
-import base64
-import io
-
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from matplotlib import colormaps
-from PIL import Image as Pillow
 from torch import Tensor
 from torch.nn import functional
 
+from lpm_nerfstudio.plugin.pictures import embedded
 from lpm_nerfstudio.render.loss import Image
 
 FULL_ERROR = 0.2
@@ -19,17 +16,6 @@ FULL_ERROR = 0.2
 _MARK = torch.tensor([1.0, 0.1, 0.6])
 _CLOSE_UP = 0.2
 """As a share of the longer side."""
-
-
-def data_uri(media_type: str, contents: bytes) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(contents).decode()}"
-
-
-def embedded(image: Image, longest_side: int) -> str:
-    picture, file = Pillow.fromarray((255 * image).clamp(0, 255).round().byte().numpy()), io.BytesIO()
-    picture.thumbnail((longest_side, longest_side))
-    picture.save(file, "JPEG", quality=90, subsampling=0)
-    return data_uri("image/jpeg", file.getvalue())
 
 
 def heat_map(errors: Float[Tensor, "height width"]) -> Image:

@@ -137,9 +137,5 @@ def test_the_viewers_slider_moves_the_ball(orphan, page, tmp_path):
         return ball.mean(0)[1] if len(ball) > 100 else math.nan
 
     with viewer(page, ["ns-viewer", "--load-config", orphan], tmp_path / "viewer.log"):
-        page.mouse.move(100, 300)  # It starts with its back to the scene.
-        page.mouse.down()
-        page.mouse.move(280, 253)
-        page.mouse.up()
         slider = control(page, "Time").locator("xpath=following::input[not(@type='hidden')]").first
         wait_until(lambda: column_at("0") + 50 < column_at("1"))

@@ -14,10 +14,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lpm_nerfstudio.demo.scene import write_scene
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.plugin.panel.logged import LoggedPictures
-from lpm_nerfstudio.plugin.panel.outputs import gaussian_density, traced_error
-from lpm_nerfstudio.plugin.panel.sights import LONGER_SIDE, SIGHT_COLOURS, ringed_photographs
-from lpm_nerfstudio.plugin.panel.tracer import worst_zones
+from lpm_nerfstudio.plugin.viewer.outputs import (
+    LONGER_SIDE,
+    VIEW_COLOURS,
+    LoggedPictures,
+    gaussian_density,
+    ringed_photographs,
+    traced_error,
+)
+from lpm_nerfstudio.plugin.viewer.tracer import Tracer, worst_zones
 
 WIDTH, HEIGHT = 96, 72
 BLOT = slice(36, 48), slice(52, 64)
@@ -41,7 +46,7 @@ def watched(tmp_path_factory):
         LoggedPictures.write,
     )
     with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
-        patch.setattr(LoggedPictures, "write", lambda self, step: (self._pipeline.tracer.trace(), write(self, step)))
+        patch.setattr(LoggedPictures, "write", lambda self, step: (Tracer(self._pipeline).trace(), write(self, step)))
         config = train_with_lpm(scene, folder / "runs", 30)
     return SimpleNamespace(scene=scene, config=config, printed=printed.getvalue())
 
@@ -73,13 +78,14 @@ def test_a_run_ends_with_its_scores_and_commands_that_can_be_pasted(watched):
 def test_a_blot_in_a_photograph_is_the_worst_zone_and_is_shown_in_its_place(watched):
     pipeline = eval_setup(watched.config)[1]
     pipeline.datamanager.cached_train[5]["image"][BLOT] = torch.tensor([0, 0, 255], dtype=torch.uint8)
-    pipeline.tracer.trace()
-    zones = pipeline.tracer.latest.zones
-    (worst,) = worst_zones(zones, 1)
+    tracer = Tracer(pipeline)
+    tracer.trace()
+    zones = tracer.latest.zones
+    worst = worst_zones(zones)[0]
     blot = torch.tensor([42.0, 58.0])
 
-    view, found = next(iter(ringed_photographs(zones, worst, pipeline.training_views(), pipeline.tracer).items()))
-    ring = (found == torch.tensor(SIGHT_COLOURS[0]) / 255).all(-1).nonzero() * WIDTH / LONGER_SIDE
+    view, found = next(iter(ringed_photographs(zones, worst, pipeline).items()))
+    ring = (found == torch.tensor(VIEW_COLOURS[0]) / 255).all(-1).nonzero() * WIDTH / LONGER_SIDE
     assert view == 5
     assert (ring.mean(0) - blot).norm() < 6
 
@@ -103,6 +109,6 @@ def test_without_the_capture_tracing_says_what_is_missing(watched):
     moved = watched.scene.rename(watched.scene.with_name("moved"))
     try:
         with pytest.raises(UserError, match=r"scene is not there.*LPM_DATA"):
-            eval_setup(watched.config)[1].tracer.trace()
+            Tracer(eval_setup(watched.config)[1]).trace()
     finally:
         moved.rename(watched.scene)

@@ -48,10 +48,9 @@ def viewer(page, command, log):
 
 
 def is_our_error(message):
-    """Viser serves its own page for an instant, with analytics. three.js faults some lines, which we never draw."""
-    is_analytics = "googletagmanager.com" in message.location["url"]
+    """three.js faults some lines, which we never draw."""
     is_about_lines = "radius is NaN" in message.text and "InstancedBufferGeometry" in message.text
-    return message.type == "error" and not is_analytics and not is_about_lines
+    return message.type == "error" and not is_about_lines
 
 
 def wait_until(condition):

@@ -19,6 +19,7 @@ from lpm_nerfstudio.plugin.model import LpmModel
 from lpm_nerfstudio.plugin.ranks import launch, replica
 from lpm_nerfstudio.plugin.runs.step import Stepper
 from lpm_nerfstudio.plugin.trainer import LpmTrainer
+from lpm_nerfstudio.plugin.viewer.tracer import Tracer
 from lpm_nerfstudio.render.cpu import adam
 
 
@@ -87,7 +88,7 @@ def pause_and_render_at(step):
         def render_and_go_on():
             with self.train_lock:
                 self.pipeline.render_training_view(1)
-                self.pipeline.tracer.trace()
+                Tracer(self.pipeline).trace()
             print(f"Paused before step {self._start_step}")
             self.training_state = "training"
 

@@ -114,19 +114,6 @@ def test_ns_viewer_is_private_and_needs_no_capture(capture, copied):
         assert "Traceback" not in command.output
 
 
-@pytest.mark.parametrize("flags", [["--viewer.websocket-host", "0.0.0.0"], ["--viewer.websocket_host=0.0.0.0"]])
-def test_ns_viewer_keeps_a_host_that_was_asked_for_and_saves_paths_in_the_run(copied, monkeypatch, flags):
-    """Up to the point where it would listen, which a test must not do on every interface."""
-    from nerfstudio.configs.base_config import ViewerConfig
-    from nerfstudio.utils.eval_utils import eval_setup
-
-    monkeypatch.setattr("sys.argv", ["ns-viewer", *flags])
-    config, pipeline, _, _ = eval_setup(copied / "config.yml")
-    config.viewer = ViewerConfig()
-    assert config.viewer.websocket_host == "0.0.0.0"
-    assert pipeline.datamanager.get_datapath() == copied
-
-
 def test_a_busy_port_ends_no_run_and_the_viewer_keeps_none_alive(capture, tmp_path):
     data = shutil.copytree(capture, tmp_path / "data")
     before = sorted(data.rglob("*"))

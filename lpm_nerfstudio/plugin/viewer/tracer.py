@@ -1,14 +1,13 @@
 """The zones to show: those of training's latest round, or those traced on request."""
 
 from functools import cached_property
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from lpm_nerfstudio.density.lpm import Round
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.matching.instants import groups_to_match
+from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.pyramid import as_floats
 from lpm_nerfstudio.views import Matches
 from lpm_nerfstudio.zones.error_maps import ErrorMaps, error_map
@@ -17,17 +16,16 @@ from lpm_nerfstudio.zones.zones import Zones, find_zones
 _MOST_VIEWS = 16
 
 
-def worst_zones(zones: Zones, count: int) -> list[int]:
+def worst_zones(zones: Zones) -> list[int]:
     """By the error summed over the region, so that one noisy patch does not come first."""
-    return (zones.errors * zones.areas).argsort(descending=True, stable=True)[:count].tolist()
+    return (zones.errors * zones.areas).argsort(descending=True, stable=True).tolist()
 
 
 class Tracer:
     """It changes nothing that training depends on."""
 
-    def __init__(self, pipeline: Any) -> None:
+    def __init__(self, pipeline: LpmPipeline) -> None:
         self._pipeline, self._strategy = pipeline, pipeline.model.strategy
-        self._dataset = pipeline.datamanager.train_dataset  # the viewer replaces one whose photographs are gone
         self._requested: Round | None = None
         self._superseded: Round | None = None
 
@@ -36,19 +34,10 @@ class Tracer:
         trained = self._strategy.last_round
         return self._requested if trained is self._superseded else trained
 
-    def photograph(self, view: int) -> Tensor:
-        return self._pipeline.datamanager.cached_train[view]["image"]
-
-    def file_name(self, view: int) -> str:
-        """A rig has a folder for each camera, with the same names in each."""
-        path, paths = self._dataset.image_filenames[view], self._dataset.image_filenames
-        is_shared = any(other.name == path.name and other != path for other in paths)
-        return f"{path.parent.name}/{path.name}" if is_shared else path.name
-
     @torch.no_grad()
     def trace(self) -> None:
-        """A round that only looks, at views spread over the capture. Training must be between steps."""
-        if problem := getattr(self._dataset, "problem", None):
+        """Finds zones in views spread over the capture, and repairs none. Training must be between steps."""
+        if problem := getattr(self._pipeline.datamanager.train_dataset, "problem", None):
             raise UserError(f"{problem} If the capture has moved, put LPM_DATA=/its/new/path before the command.")
         device, views = self._pipeline.device, self._pipeline.training_views()
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):  # Building a matcher draws.
@@ -65,7 +54,7 @@ class Tracer:
             return self._strategy.lpm.matches
         return self._pipeline.datamanager.match_training_views().to(self._pipeline.device)
 
-    def _error_map(self, view: int) -> dict[str, Any]:
+    def _error_map(self, view: int) -> dict:
         pipeline, settings = self._pipeline, self._pipeline.model.config.lpm
         pinhole, outputs = pipeline.training_pinhole(view), pipeline.render_training_view(view)
         item = pipeline.datamanager.cached_train[view]

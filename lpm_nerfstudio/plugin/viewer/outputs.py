@@ -1,14 +1,20 @@
-"""Pictures of traced error and of Gaussian density. They are read off a rendering's depth, and draw nothing again."""
+"""Pictures of where a scene is wrong, for the viewer and for TensorBoard. They are read off a rendering's depth."""
 
 import math
 
 import torch
 from jaxtyping import Float
+from nerfstudio.utils import writer
 from nerfstudio.utils.colormaps import apply_float_colormap
 from torch import Tensor
 from torch.nn import functional
 
+from lpm_nerfstudio.density.lpm import Round
 from lpm_nerfstudio.plugin.cameras import Pinhole
+from lpm_nerfstudio.plugin.pictures import blanked, pixel_centres, resized, ringed
+from lpm_nerfstudio.plugin.pipeline import LpmPipeline
+from lpm_nerfstudio.plugin.pyramid import as_floats
+from lpm_nerfstudio.plugin.viewer.tracer import worst_zones
 from lpm_nerfstudio.render.loss import Image
 from lpm_nerfstudio.views import Views
 from lpm_nerfstudio.zones.regions import look_up
@@ -17,6 +23,9 @@ from lpm_nerfstudio.zones.zones import Zones
 TRACED_ERROR, DENSITY = "traced_error", "gaussian_density"
 LEAST_ERROR, FULL_ERROR = 0.02, 0.5
 """The ends of the colour scale. They are fixed, so that pictures can be compared."""
+VIEW_COLOURS = (0, 229, 255), (255, 255, 255)
+"""For the view where a zone was found, and for the one that it was matched in."""
+LONGER_SIDE = 480
 
 _ERROR_SAMPLES, _DENSITY_CELLS = 192, 64  # along the longer side
 _HIDDEN_BEYOND = 1.1  # times the rendered depth
@@ -25,11 +34,6 @@ _HIDDEN_BEYOND = 1.1  # times the rendered depth
 def error_colours(errors: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape 3"]:
     shares = (errors / LEAST_ERROR).log() / math.log(FULL_ERROR / LEAST_ERROR)
     return apply_float_colormap(shares.clamp(0, 1)[..., None], "plasma")  # type: ignore[arg-type]  # any of matplotlib's
-
-
-def pixel_centres(image: Tensor) -> Float[Tensor, "height width 2"]:
-    rows, columns = (torch.arange(side, device=image.device) for side in image.shape[:2])
-    return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1) + 0.5
 
 
 def traced_error(pinhole: Pinhole, outputs: dict[str, Tensor], zones: Zones | None) -> Image:
@@ -54,6 +58,47 @@ def gaussian_density(pinhole: Pinhole, outputs: dict[str, Tensor], means: Float[
     cells = (y * depths.shape[1] + x)[distances[inside] < _HIDDEN_BEYOND * depths[y, x]]
     counts = cells.bincount(minlength=depths.numel()).view_as(depths).log1p()
     return _enlarged(apply_float_colormap((counts / counts.max().clamp(min=1))[..., None], "viridis"), pinhole)
+
+
+def ringed_photographs(zones: Zones, zone: int, pipeline: LpmPipeline) -> dict[int, Image]:
+    """A zone's two photographs, by training view, with its region ringed in each."""
+    pictures, views = {}, pipeline.training_views().to("cpu")
+    for sight, colour in zip(zones.sights, VIEW_COLOURS, strict=True):
+        index = int(sight.view_ids[zone])
+        view, item = views[index], pipeline.datamanager.cached_train[index]
+        photograph = as_floats(item["image"].cpu())
+        if photograph.shape[-1] == 4:
+            photograph = photograph[..., :3] * photograph[..., 3:]
+        if "mask" in item:
+            photograph = blanked(photograph, item["mask"].cpu())
+        scale = LONGER_SIDE / view.sizes.max()
+        centre = scale * view.to_pixels(sight.circles.centres[zone].cpu())
+        radius = scale * view.focal_lengths.max() * sight.circles.radii[zone].cpu()
+        pictures[index] = ringed(resized(photograph, LONGER_SIDE), centre, float(radius), colour)
+    return pictures
+
+
+class LoggedPictures:
+    """For nerfstudio's writers. Always from the first training view, so that a run's pictures can be compared."""
+
+    def __init__(self, pipeline: LpmPipeline) -> None:
+        self._pipeline = pipeline
+        self._written: Round | None = None
+
+    @torch.no_grad()
+    def write(self, step: int) -> None:
+        pipeline, latest = self._pipeline, self._pipeline.model.strategy.last_round
+        pinhole, outputs = pipeline.training_pinhole(0), pipeline.render_training_view(0)
+        pictures = {DENSITY: gaussian_density(pinhole, outputs, pipeline.positions(pinhole.time))}
+        if latest is not None and latest is not self._written:  # An old round says nothing about the scene now.
+            self._written = latest
+            pictures[TRACED_ERROR] = traced_error(pinhole, outputs, latest.zones)
+            for zone in worst_zones(latest.zones)[:1]:
+                photographs = ringed_photographs(latest.zones, zone, pipeline).values()
+                pictures.update(zip(("worst_zone_found", "worst_zone_matched"), photographs, strict=True))
+        for name, picture in pictures.items():
+            writer.put_image(f"LPM/{name}", picture, step)
+        writer.write_out_storage()
 
 
 def _errors_at(positions: Float[Tensor, "points 3"], zones: Zones) -> Float[Tensor, " points"]:

@@ -1,0 +1,1 @@
+"""Nerfstudio's viewer as our methods open it, and the pictures that it shares with TensorBoard."""
