@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lpm_nerfstudio.errors import UserError
+from lpm_nerfstudio.system_packages import install_advice
 
 Command = Sequence[object]
 """A program and its arguments, each of which is passed as its `str`."""
@@ -80,7 +81,7 @@ def make_folder(folder: Path) -> Path:
 def require_ffmpeg() -> None:
     """`ns-render` would find out only after training."""
     if shutil.which("ffmpeg") is None:
-        raise UserError("ffmpeg, which makes the video, is not on PATH. Install it: apt-get install ffmpeg.")
+        raise UserError(f"ffmpeg, which makes the video, is not on PATH. Install it: {install_advice(['ffmpeg'])}")
 
 
 @dataclass(frozen=True)

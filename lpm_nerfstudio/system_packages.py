@@ -28,13 +28,18 @@ def _loads(library: str) -> bool:
     return True
 
 
+def install_advice(packages: list[str]) -> str:
+    installer = {"win32": "winget install", "darwin": "brew install"}.get(sys.platform, "sudo apt-get install")
+    return " ".join([installer, *packages])
+
+
 def install_missing(programs: list[str]) -> None:
     """Each program is in a Debian package of its own name. Without root and apt, this only names what is missing."""
     missing = missing_libraries() + [program for program in programs if shutil.which(program) is None]
     if not missing:
         return
-    if os.geteuid() != 0 or shutil.which("apt-get") is None:
-        raise SystemExit(f"Some system packages are missing. On Debian: sudo apt-get install {' '.join(missing)}")
+    if shutil.which("apt-get") is None or os.geteuid() != 0:
+        raise SystemExit(f"Some system packages are missing. Install them: {install_advice(missing)}")
     unattended = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
     for words in ["update"], ["install", "--no-install-recommends", *missing]:
         if subprocess.call(["apt-get", "-qq", *words], env=unattended):

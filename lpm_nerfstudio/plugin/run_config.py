@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 import tyro
 from nerfstudio.configs.base_config import LocalWriterConfig, LoggingConfig, MachineConfig, ViewerConfig
 from nerfstudio.configs.dataparser_configs import AnnotatedDataParserUnion
@@ -18,6 +17,7 @@ from nerfstudio.engine.trainer import TrainerConfig
 from nerfstudio.pipelines.base_pipeline import VanillaPipelineConfig
 
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
+from lpm_nerfstudio.health import choose_device
 from lpm_nerfstudio.matching.config import MatchingConfig
 from lpm_nerfstudio.plugin.compat import adapt_ns_viewer
 from lpm_nerfstudio.plugin.dataparser import CaptureParserConfig
@@ -189,7 +189,7 @@ class LpmTrainerConfig(_Launch, TrainerConfig):
             return
         self.set_timestamp()
         if self.machine.device_type == "auto":
-            self.machine.device_type = "cuda" if torch.cuda.is_available() else "cpu"
+            self.machine.device_type = choose_device()
         given = self._given_capture()
         if earlier := self.load_dir or self.load_checkpoint:
             self._continue_earlier_run(earlier)

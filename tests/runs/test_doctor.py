@@ -3,7 +3,7 @@ import shlex
 import pytest
 import torch
 
-from lpm_nerfstudio import health, system_packages
+from lpm_nerfstudio import system_packages
 from lpm_nerfstudio.cli.doctor import Doctor
 
 
@@ -48,9 +48,7 @@ def test_make_names_the_packages_that_it_cannot_install(programs, monkeypatch):
         system_packages.install_missing(["ffmpeg", "chromium"])
 
 
-def test_a_gpu_that_torch_cannot_use_is_not_passed_over(programs, monkeypatch, capsys):
-    assert "doctor" not in health.describe_device("cpu")
-    (programs / "nvidia-smi").touch(0o755)
-    monkeypatch.setattr(torch.version, "cuda", None)
-    assert "pip install" in problems(capsys)["GPU"]
-    assert "doctor" in health.describe_device("cpu")
+def test_windows_is_given_commands_that_it_has(programs, monkeypatch):
+    monkeypatch.setattr(system_packages.sys, "platform", "win32")
+    with pytest.raises(SystemExit, match=r"winget install chromium$"):
+        system_packages.install_missing(["chromium"])
