@@ -11,7 +11,9 @@ class FusedAdam(torch.optim.Adam):
     def __init__(
         self, params: Iterable[torch.nn.Parameter], lr: float, eps: float, weight_decay: float = 0, beta2: float = 0.999
     ) -> None:
-        super().__init__(params, lr=lr, betas=(0.9, beta2), eps=eps, weight_decay=weight_decay, fused=True)
+        params = list(params)
+        fused = params[0].is_cuda  # torch before 2.4 refuses it on a CPU.
+        super().__init__(params, lr=lr, betas=(0.9, beta2), eps=eps, weight_decay=weight_decay, fused=fused)
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         (group,) = self.param_groups
