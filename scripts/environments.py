@@ -1,0 +1,127 @@
+"""`make test-environments`: installs the project into environments like those that nerfstudio's users have.
+
+Each gets nerfstudio first, and then a plain `pip install`, which must leave torch, gsplat and nerfstudio alone.
+The commands are tried in each, and each opens the runs that the others made.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
+
+from uv import find_uv_bin
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+WORK = CHECKOUT / ".environments"
+RELEASE = "nerfstudio==1.1.5"
+DOCKER_IMAGE = "torch==2.1.2", "torchvision==0.16.2", "numpy<2", "setuptools<70"
+"""As in nerfstudio's Docker image. That torch works with no later NumPy, and builds with no later setuptools."""
+LEFT_ALONE = "torch", "torchvision", "gsplat", "nerfstudio", "viser", "numpy"
+TESTS = "tests/runs/test_compat.py", "tests/runs/test_stored_runs.py", "tests/commands/test_live_viewer.py"
+"""Beyond `try_commands.py`: what we assume of nerfstudio and viser, the released runs, and the viewer in a browser."""
+
+
+@dataclass(frozen=True)
+class Environment:
+    name: str
+    python: str
+    packages: tuple[str, ...]
+    tests: tuple[str, ...] = TESTS
+
+    @property
+    def interpreter(self) -> Path:
+        return WORK / self.name / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+
+    @property
+    def outputs(self) -> Path:
+        return WORK / f"{self.name}-outputs"
+
+    def build(self, source: Path) -> None:
+        print(f"Building {self.name}: Python {self.python}, {', '.join(self.packages)}", flush=True)
+        shutil.rmtree(self.outputs, ignore_errors=True)
+        run(find_uv_bin(), "venv", "--clear", "--seed", "--python", find_python(self.python), WORK / self.name)
+        run(find_uv_bin(), "pip", "install", "--python", self.interpreter, *self.packages)
+        before = self._versions()
+        run(self.interpreter, "-m", "pip", "install", "--no-compile", f"{source}[test]")
+        if (after := self._versions()) != before:
+            raise SystemExit(f"Installing the project changed {before} to {after}.")
+        (installed,) = (WORK / self.name).glob("**/site-packages/lpm_nerfstudio")
+        expected = files_in(source / "lpm_nerfstudio") | {"bench/protocols" / p for p in files_in(source / "configs")}
+        if missing := expected - files_in(installed):
+            raise SystemExit(f"The installed package lacks {sorted(missing)}. See package-data in pyproject.toml.")
+
+    def test(self) -> None:
+        run(self.interpreter, "scripts/try_commands.py", self.outputs)
+        # Unlike `python -m pytest`, the script leaves the checkout off the path, so the installed copy is tested.
+        print(f"{self.name}: {run(self.interpreter.with_name('pytest'), '--quiet', *self.tests).splitlines()[-1]}")
+
+    def open_run_of(self, other: "Environment") -> None:
+        run(self.interpreter, "scripts/try_commands.py", other.outputs, "--open")
+        print(f"{self.name} opens and continues the run of {other.name}.", flush=True)
+
+    def _versions(self) -> dict[str, str]:
+        listed = json.loads(run(find_uv_bin(), "pip", "list", "--python", self.interpreter, "--format", "json"))
+        return {package["name"]: package["version"] for package in listed if package["name"] in LEFT_ALONE}
+
+
+def run(*command: object) -> str:
+    """Its output is shown only if it fails, as two commands run side by side."""
+    variables = {**os.environ, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(list(map(str, command)), cwd=CHECKOUT, env=variables, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{done.stdout}{done.stderr}\nThis failed: {' '.join(map(str, command))}")
+    return done.stdout
+
+
+def find_python(version: str) -> str | Path:
+    """One that is installed, or else conda-forge's, or else the version alone, which uv downloads."""
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if conda is None or subprocess.run([find_uv_bin(), "python", "find", version], capture_output=True).returncode == 0:
+        return version
+    if not (prefix := WORK / f"python-{version}").exists():
+        run(conda, "create", "--yes", "--prefix", prefix, "--channel", "conda-forge", f"python={version}")
+    return prefix
+
+
+def files_in(folder: Path) -> set[Path]:
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+
+
+def clean_copy() -> Path:
+    """Of the files that git sees, as setuptools would also package whatever an earlier build left."""
+    shutil.rmtree(source := WORK / "source", ignore_errors=True)
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard").splitlines():
+        if (CHECKOUT / name).is_file():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, source / name)
+    return source
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=["oldest", "main", "newest"])
+    parser.add_argument("--nerfstudio-main", type=Path, help="a checkout or an archive of nerfstudio's main branch")
+    options = parser.parse_args()
+    if "main" in options.names and not options.nerfstudio_main:
+        parser.error("main needs a copy of the branch: make test-environments NERFSTUDIO_MAIN=/path/to/nerfstudio")
+    known = (
+        Environment("oldest", "3.10", (*DOCKER_IMAGE, RELEASE), (*TESTS, "tests/matching/test_lightglue.py")),
+        Environment("main", "3.10", (*DOCKER_IMAGE, str(Path(options.nerfstudio_main or "").resolve()))),
+        Environment("newest", "3.12", ("torch", RELEASE), (*TESTS, "tests/matching/test_lightglue.py")),
+    )
+    chosen, source = [each for each in known if each.name in options.names], clean_copy()
+    for environment in chosen:
+        environment.build(source)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(Environment.test, chosen))
+        list(pool.map(lambda pair: Environment.open_run_of(*pair), permutations(chosen, 2)))
+
+
+if __name__ == "__main__":
+    main()
