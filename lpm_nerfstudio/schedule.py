@@ -7,6 +7,11 @@ _RATE_WARMUP = 1_000
 _ANNEALED_SHARE, _LAST_RATE = 0.4, 0.05
 
 
+def default_length(views: int, pixels: int) -> int:
+    """The steps for a capture with that many training views, of that many pixels on average."""
+    return min(max(QUICK_RUN, 100 * round(views * pixels**0.5 / 1000)), FULL_RUN)
+
+
 def scaled(step: int, run_length: int) -> int:
     """A step of Splatfacto's full run, in a run of this length."""
     return max(1, round(step * run_length / FULL_RUN))

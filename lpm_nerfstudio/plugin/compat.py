@@ -10,11 +10,11 @@ import re
 import sys
 import threading
 import traceback
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType, SimpleNamespace
 from typing import Any, cast
@@ -30,6 +30,7 @@ from nerfstudio.viewer.control_panel import ControlPanel
 from nerfstudio.viewer.render_state_machine import RenderAction, RenderStateMachine
 from nerfstudio.viewer.utils import CameraState, get_camera
 from torch import Tensor
+from tyro import _docstrings
 from viser import ClientHandle, GuiButtonHandle, GuiInputHandle, ViserServer
 
 from lpm_nerfstudio.errors import UserError
@@ -52,9 +53,24 @@ def typed_flags() -> frozenset[str]:
     return frozenset(word[2:].partition("=")[0].replace("-", "_") for word in sys.argv if word.startswith("--"))
 
 
-def hide_import_warnings() -> None:
-    """Nerfstudio uses two decorators that newer torch deprecates, and users can do nothing about it."""
-    warnings.filterwarnings("ignore", r"`torch\.cuda\.amp\.custom_(fwd|bwd)", FutureWarning, r"nerfstudio\.")
+def answer_help(method: str, answers: dict[str, Callable[[], str]]) -> None:
+    """If the command is `ns-train METHOD` with one of those flags, prints its answer and exits.
+
+    Tyro keeps `--help` for itself, so this has to happen as the method is loaded. A dataparser's help is left to tyro.
+    """
+    from nerfstudio.configs.dataparser_configs import all_dataparsers
+
+    if sys.argv[1:2] != [method] or Path(sys.argv[0]).stem not in ("ns-train", "train"):
+        return
+    for word in takewhile(lambda word: word not in all_dataparsers, sys.argv[2:]):
+        if word in answers:
+            print(answers[word]())
+            raise SystemExit
+
+
+def field_help(config: type, name: str) -> str:
+    """The docstring of a dataclass's field, for which tyro has no public function."""
+    return _docstrings.get_field_docstring(config, name, ()) or ""
 
 
 # Opening a stored run

@@ -1,6 +1,6 @@
 """Serves the training views, and matches them before training starts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.matching.match import choose_matcher, match_views
 from lpm_nerfstudio.matching.photographs import Photograph
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
+from lpm_nerfstudio.plugin.dataset import PinholeDataset
 from lpm_nerfstudio.plugin.photographs import PhotographDatamanager, photograph_of
 from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig
 from lpm_nerfstudio.plugin.runs.cameras import StoredDataset, StoredParser, stored_parser
@@ -26,11 +27,17 @@ class LpmDatamanager(PhotographDatamanager):
     def __init__(self, config: LpmDatamanagerConfig, **kwargs: Any) -> None:
         config.dataparser.data = config.data or config.dataparser.data
         stored = stored_parser(config.earlier_run, config.dataparser)
-        super().__init__(replace(config, dataparser=stored.as_config()) if stored else config, **kwargs)
+        try:
+            super().__init__(replace(config, dataparser=stored.as_config()) if stored else config, **kwargs)
+        except EOFError:
+            raise UserError(
+                f"{type(config.dataparser).__name__} asked the question above, and there is no terminal to answer it. "
+                "Leave out the dataparser to have the layout worked out."
+            ) from None
         self.config, self._round_start, self._last_step = config, 0, -1
 
     @cached_property
-    def dataset_type(self) -> Any:
+    def dataset_type(self) -> Callable[..., PinholeDataset]:  # type: ignore[override]
         if isinstance(self.dataparser, StoredParser):
             return partial(StoredDataset, self.dataparser.config.data)
         return super().dataset_type
@@ -38,6 +45,11 @@ class LpmDatamanager(PhotographDatamanager):
     def get_datapath(self) -> Path:
         """Where `ns-viewer` saves camera paths, which must not be the capture."""
         return self.config.earlier_run or Path()
+
+    @property
+    def holds_out(self) -> bool:
+        """With `--eval-mode all` the scored views are also trained on."""
+        return set(self.eval_dataset.image_filenames).isdisjoint(self.train_dataset.image_filenames)
 
     def require_times(self) -> None:
         times = self.train_dataset.cameras.times
@@ -93,12 +105,12 @@ class LpmDatamanager(PhotographDatamanager):
         return {}
 
     @property
-    def fixed_indices_eval_dataloader(self) -> Any:
+    def fixed_indices_eval_dataloader(self) -> "_HeldOutViews":  # type: ignore[override]
         return _HeldOutViews(self)
 
 
 class _HeldOutViews(Sequence):
-    """Reads a photograph only when asked, because the viewer evaluates every property of a datamanager."""
+    """Reads a photograph only when asked, since they may not all fit in memory."""
 
     def __init__(self, datamanager: LpmDatamanager) -> None:
         self._datamanager = datamanager
@@ -106,7 +118,7 @@ class _HeldOutViews(Sequence):
     def __len__(self) -> int:
         return len(self._datamanager.eval_dataset)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int) -> tuple[Cameras, dict]:  # type: ignore[override]
         source = self._datamanager
         batch = source.cached_eval[index].copy()
         return source.eval_dataset.cameras[index : index + 1].to(source.device), batch

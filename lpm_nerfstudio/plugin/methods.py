@@ -6,6 +6,7 @@ from nerfstudio.plugins.types import MethodSpecification
 
 from lpm_nerfstudio.density.config import LpmConfig
 from lpm_nerfstudio.hosts.config import MipConfig, PixelConfig, SpacetimeConfig, SurfelConfig
+from lpm_nerfstudio.plugin.flags import with_help
 from lpm_nerfstudio.plugin.model_config import AnnealConfig, DecayConfig, FusedAdamConfig, LpmModelConfig
 from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig, LpmPipelineConfig, LpmTrainerConfig
 from lpm_nerfstudio.schedule import FULL_RUN
@@ -52,7 +53,7 @@ def method(name: str, description: str, model: LpmModelConfig, optimizers: dict)
         optimizers=optimizers | _camera_optimizers(),
         vis="viewer",
     )
-    return MethodSpecification(config, description)
+    return with_help(MethodSpecification(config, description))
 
 
 splatfacto_lpm = method(

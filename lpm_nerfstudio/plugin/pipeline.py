@@ -1,24 +1,30 @@
 """Nerfstudio's pipeline, as `ns-train` and the commands that open a run need it."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from nerfstudio.cameras.cameras import Cameras
 from nerfstudio.pipelines.base_pipeline import VanillaPipeline
-from torch.utils.data import Subset
+from torch import Tensor
 
 from lpm_nerfstudio.density.population import finite_rows
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.health import require_gsplat
 from lpm_nerfstudio.hosts.near_plane import near_plane
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
+from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
+from lpm_nerfstudio.plugin.model import LpmModel
+from lpm_nerfstudio.plugin.run_config import LpmPipelineConfig
 from lpm_nerfstudio.plugin.runs.checkpoints import GAUSSIANS
 from lpm_nerfstudio.views import Views
 
 
 class LpmPipeline(VanillaPipeline):
-    datamanager: Any  # an `LpmDatamanager`
+    datamanager: LpmDatamanager
+    model: LpmModel
 
-    def __init__(self, config: Any, device: Any, **kwargs: Any) -> None:
+    def __init__(self, config: LpmPipelineConfig, device: str, **kwargs: Any) -> None:
         if torch.device(device).type == "cuda":
             require_gsplat()
         super().__init__(config, device, **kwargs)
@@ -29,7 +35,7 @@ class LpmPipeline(VanillaPipeline):
         self.model.near_plane = near_plane(to_views(self.datamanager.train_dataset.cameras))
 
     @exit_on_user_error()
-    def load_pipeline(self, loaded_state: dict[str, Any], step: int) -> None:
+    def load_pipeline(self, loaded_state: dict[str, Tensor], step: int) -> None:
         """Leaves out Gaussians that are NaN or infinite: a checkpoint can fall between their arising and removal."""
         gaussians = {name: values for name, values in loaded_state.items() if name.startswith(GAUSSIANS)}
         finite = finite_rows(gaussians.values())
@@ -38,7 +44,7 @@ class LpmPipeline(VanillaPipeline):
             loaded_state = loaded_state | {name: values[finite] for name, values in gaussians.items()}
         self.load_exactly(loaded_state, step)
 
-    def load_exactly(self, loaded_state: dict[str, Any], step: int) -> None:
+    def load_exactly(self, loaded_state: dict[str, Tensor], step: int) -> None:
         try:
             super().load_pipeline(loaded_state, step)
         except RuntimeError as error:
@@ -55,7 +61,7 @@ class LpmPipeline(VanillaPipeline):
         return to_views(self.datamanager.train_dataset.cameras.to(self.device), corrections)
 
     @torch.no_grad()
-    def positions(self, time: torch.Tensor | None) -> torch.Tensor:
+    def positions(self, time: Tensor | None) -> Tensor:
         """The Gaussians' centres, with NaN for those that are absent at that time."""
         return self.model.host.positions(self.model.gauss_params, time)
 
@@ -63,23 +69,37 @@ class LpmPipeline(VanillaPipeline):
         return Pinhole.of_view(self.training_views()[index], self.device)
 
     @torch.no_grad()
-    def render_training_view(self, index: int) -> dict[str, Any]:
+    def render_training_view(self, index: int) -> dict[str, Tensor]:
         """As the viewer would: this changes nothing that training depends on."""
         camera = self.datamanager.train_dataset.cameras[index : index + 1]
         camera.metadata = {"pinhole": self.training_pinhole(index)}
-        model: Any = self.model
-        was_training = model.training
+        model, was_training = self.model, self.model.training
         try:
             model.set_crop(None)
             return model.eval().get_outputs(camera)
         finally:
             model.train(was_training)
 
-    def get_average_image_metrics(self, data_loader: Any, *args: Any, **kwargs: Any) -> dict[str, float]:
+    def get_average_image_metrics(self, data_loader: Sequence, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Leaves out views that are wholly masked, as the floor of a panorama may be."""
-        shown = [index for index, (_, batch) in enumerate(data_loader) if "mask" not in batch or batch["mask"].any()]
-        return super().get_average_image_metrics(Subset(data_loader, shown), *args, **kwargs) if shown else {}
+        views = _UnmaskedViews(data_loader)
+        return super().get_average_image_metrics(views, *args, **kwargs) if next(iter(views), None) else {}
 
     @exit_on_user_error()
     def get_average_eval_image_metrics(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        if not self.datamanager.holds_out:
+            print("Nothing was held out, so the scores are of views that the run was trained on.")
         return super().get_average_eval_image_metrics(*args, **kwargs)
+
+
+class _UnmaskedViews:
+    """Filters as it goes, so that photographs that are not in memory are not read twice."""
+
+    def __init__(self, views: Sequence[tuple[Cameras, dict]]) -> None:
+        self._views = views
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+    def __iter__(self) -> Iterator[tuple[Cameras, dict]]:
+        return ((camera, batch) for camera, batch in self._views if "mask" not in batch or batch["mask"].any())

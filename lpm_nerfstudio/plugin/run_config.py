@@ -5,57 +5,81 @@ is slow to import waits until it is needed.
 """
 
 import os
+from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import tyro
 from nerfstudio.configs.base_config import LocalWriterConfig, LoggingConfig, MachineConfig, ViewerConfig
-from nerfstudio.configs.dataparser_configs import AnnotatedDataParserUnion
+from nerfstudio.configs.dataparser_configs import all_dataparsers
 from nerfstudio.data.datamanagers.full_images_datamanager import FullImageDatamanagerConfig
+from nerfstudio.data.dataparsers.base_dataparser import DataParserConfig
+from nerfstudio.data.dataparsers.nerfstudio_dataparser import NerfstudioDataParserConfig
 from nerfstudio.engine.trainer import TrainerConfig
 from nerfstudio.pipelines.base_pipeline import VanillaPipelineConfig
 
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.health import choose_device
 from lpm_nerfstudio.matching.config import MatchingConfig
-from lpm_nerfstudio.plugin.compat import adapt_ns_viewer
+from lpm_nerfstudio.plugin.compat import adapt_ns_viewer, config_being_opened, typed_flags
 from lpm_nerfstudio.plugin.dataparser import CaptureParserConfig
+from lpm_nerfstudio.plugin.flags import check_flags, settings_in
 from lpm_nerfstudio.plugin.migration import SETTINGS_VERSION, migrate
 from lpm_nerfstudio.plugin.model_config import AnnealConfig, DecayConfig, LpmModelConfig
-from lpm_nerfstudio.plugin.runs.invocation import config_being_opened, typed_flags
-from lpm_nerfstudio.plugin.runs.requests import check_request
+
+if TYPE_CHECKING:
+    from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
+    from lpm_nerfstudio.plugin.pipeline import LpmPipeline
+    from lpm_nerfstudio.plugin.runs.resume import Origin
+    from lpm_nerfstudio.plugin.trainer import LpmTrainer
+
+    Dataparser = DataParserConfig
+else:
+    # Nerfstudio's choice of dataparsers, in which `nerfstudio-data` loads seed points as it does for Splatfacto.
+    _DATAPARSERS = all_dataparsers | {"nerfstudio-data": NerfstudioDataParserConfig(load_3D_points=True)}
+    Dataparser = tyro.conf.OmitSubcommandPrefixes[
+        tyro.extras.subcommand_type_from_defaults(_DATAPARSERS, prefix_names=False)
+    ]
 
 _THIS_MACHINE_ONLY = "127.0.0.1"
 
 
 class _Unstored:
-    """For attributes that describe this process. They are not fields, so they are neither flags nor in `config.yml`."""
+    """Leaves out of `config.yml` the attributes that are not fields. They describe this process, and have no flags."""
 
-    def __getstate__(self: Any) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+    def __getstate__(self) -> dict[str, object]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
 
 
-class _DataSource(_Unstored):
-    earlier_run: Path | None = None
+class _DatamanagerState(_Unstored):
+    if TYPE_CHECKING:  # Tyro would evaluate the annotations.
+        earlier_run: Path | None
+    earlier_run = None
     """The folder of the run that is being opened or continued."""
 
 
-class _Launch(_Unstored):
-    origin: Any = None
-    """The `Origin` to continue from."""
-    has_automatic_timestamp: bool = False
-    _folder: Path | None = None
-    _is_resolved: bool = False
-    _asked_machine: Any = None
+class _TrainerState(_Unstored):
+    if TYPE_CHECKING:
+        origin: Origin | None
+        _folder: Path | None
+        _asked_machine: "LpmMachineConfig | None"
+        _derived: tuple[str, ...]
+    origin = None
+    """The run to continue."""
+    has_automatic_timestamp = _is_resolved = False
+    _folder = None
+    _asked_machine = None
     """The real settings, while `machine` holds those for nerfstudio's launcher."""
+    _derived = ()
+    """The settings that `fit_schedules` has filled in."""
 
 
 @dataclass
-class LpmDatamanagerConfig(_DataSource, FullImageDatamanagerConfig):
+class LpmDatamanagerConfig(_DatamanagerState, FullImageDatamanagerConfig):
     """Whole photographs, and the matches between them."""
 
-    dataparser: AnnotatedDataParserUnion = field(default_factory=CaptureParserConfig)
+    dataparser: Dataparser = field(default_factory=CaptureParserConfig)
     cache_images_type: Literal["uint8"] = "uint8"  # type: ignore[assignment]
     """Images are always kept as bytes."""
     train_cameras_sampling_seed: int | None = None  # type: ignore[assignment]
@@ -64,7 +88,7 @@ class LpmDatamanagerConfig(_DataSource, FullImageDatamanagerConfig):
     """How correspondences between training views are found."""
 
     @exit_on_user_error()
-    def setup(self, **kwargs: Any) -> Any:
+    def setup(self, **kwargs: Any) -> "LpmDatamanager":
         from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
 
         return LpmDatamanager(self, **kwargs)  # type: ignore[abstract]  # as its base class is
@@ -80,7 +104,7 @@ class LpmPipelineConfig(VanillaPipelineConfig):
     """The Gaussians, and how they grow."""
 
     @exit_on_user_error()
-    def setup(self, **kwargs: Any) -> Any:
+    def setup(self, **kwargs: Any) -> "LpmPipeline":
         from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 
         return LpmPipeline(self, **kwargs)
@@ -105,7 +129,7 @@ def _quiet_logging() -> LoggingConfig:
 
 
 @dataclass
-class LpmTrainerConfig(_Launch, TrainerConfig):
+class LpmTrainerConfig(_TrainerState, TrainerConfig):
     """A run whose device and schedules follow from the machine and from --max-num-iterations."""
 
     machine: LpmMachineConfig = field(default_factory=LpmMachineConfig)
@@ -116,13 +140,29 @@ class LpmTrainerConfig(_Launch, TrainerConfig):
     """The live viewer."""
     pipeline: LpmPipelineConfig = field(default_factory=LpmPipelineConfig)
     """The photographs and the model."""
+    max_num_iterations: int | None = None  # type: ignore[assignment]
+    """The length of the whole run, which every schedule follows. None: as many steps as suit the capture."""
+    max_minutes: float | None = None
+    """Chooses the length so that the whole command takes this long, unless max-num-iterations is reached first."""
     load_dir: Path | None = None
     """A run to resume with its own settings, or a Splatfacto run to continue: its folder or its checkpoints'."""
     settings_version: tyro.conf.Suppress[int] = SETTINGS_VERSION
+    """Tells `migrate` which release wrote the settings."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         migrate(self)
+
+    @property
+    def length(self) -> int:
+        """`max_num_iterations`, once it is known."""
+        assert self.max_num_iterations is not None
+        return self.max_num_iterations
+
+    def method_defaults(self) -> "LpmTrainerConfig":
+        from nerfstudio.configs.method_configs import all_methods
+
+        return cast(LpmTrainerConfig, deepcopy(all_methods.get(self.method_name, self)))
 
     @property
     def is_in_place(self) -> bool:
@@ -175,13 +215,12 @@ class LpmTrainerConfig(_Launch, TrainerConfig):
                 self.origin = self.origin.unread()  # This process will only wait for the ranks.
 
     @exit_on_user_error()
-    def setup(self, **kwargs: Any) -> Any:
-        from lpm_nerfstudio.plugin.ranks.trainers import trainer_of_rank
+    def setup(self, **kwargs: Any) -> "LpmTrainer":
         from lpm_nerfstudio.plugin.trainer import LpmTrainer
 
         self.resolve()
         self.machine, self._asked_machine = self._asked_machine or self.machine, None
-        return (trainer_of_rank if self.machine.ranks > 1 else LpmTrainer)(self, **kwargs)
+        return LpmTrainer(self, **kwargs)
 
     def resolve(self) -> None:
         """Settles everything that was left to be chosen, so that `config.yml` records it."""
@@ -193,29 +232,35 @@ class LpmTrainerConfig(_Launch, TrainerConfig):
         given = self._given_capture()
         if earlier := self.load_dir or self.load_checkpoint:
             self._continue_earlier_run(earlier)
-        check_request(self)
+        check_flags(self)
         self._use_capture(given or _found_again(self._given_capture()))
-        self.fit_schedules(self.max_num_iterations)
+        if self.max_num_iterations is not None:
+            self.fit_schedules(self.max_num_iterations)
         if self.pipeline.datamanager.train_cameras_sampling_seed is None:
             self.pipeline.datamanager.train_cameras_sampling_seed = self.machine.seed
         self._is_resolved = True
 
     def fit_schedules(self, run_length: int) -> None:
+        """Sets the run's length, and the settings that follow from it unless the user gave them. It can be repeated."""
+        self.max_num_iterations = run_length
+        unset = [setting for setting in settings_in(self) if setting.value is None or setting.path in self._derived]
+        for setting in unset:
+            if setting.path in self._derived:
+                setattr(setting.owner, setting.name, None)
         self.pipeline.model.fit_to_run(run_length, self.machine.ranks)
         for group in self.optimizers.values():
             if isinstance(group["scheduler"], AnnealConfig | DecayConfig):
                 group["scheduler"].fit_to_run(run_length)
+        self._derived = tuple(setting.path for setting in unset if setting.value is not None)
 
     def _continue_earlier_run(self, path: Path) -> None:
-        from lpm_nerfstudio.plugin.runs.inheritance import continues_in_place, inherit_settings
-        from lpm_nerfstudio.plugin.runs.origin import find_origin
+        from lpm_nerfstudio.plugin.runs.resume import continues_in_place, find_origin, inherit_settings
 
         self.origin = origin = find_origin(path, self)
         inherit_settings(self, origin)
-        origin.require_steps_left(self.max_num_iterations)
         if origin.checkpoint is not None:
             self.pipeline.datamanager.earlier_run = origin.folder
-        if continues_in_place(self, origin):
+        if origin.settings is not None and continues_in_place(self, origin):
             self._folder, self.output_dir = origin.folder, origin.settings.output_dir
             self.timestamp = origin.settings.timestamp
         # Stored, these would make every later command open that checkpoint in place of the run's latest.

@@ -109,7 +109,7 @@ def _fail_once(owner, name):
 
     def fail(*_):
         setattr(owner, name, usual)
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
 
     setattr(owner, name, fail)
 

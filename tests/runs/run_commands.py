@@ -21,7 +21,7 @@ _MODULES = {
     "ns-export": "nerfstudio.scripts.exporter",
     "ns-viewer": "nerfstudio.scripts.viewer.run_viewer",
 }
-_OURS = ["plugin.ranks.trainers", "plugin.pipeline", "plugin.model", "plugin.datamanager", "capture.layout"]
+_OURS = ["plugin.trainer", "capture.layout"]
 # Importing the kernels here also ties them to the usual cache, so that a test with its own does not compile them.
 _KERNELS = ["render.cpu.rasteriser", "render.cpu.loss", "render.cpu.adam"]
 _FORKS = multiprocessing.get_context("forkserver")

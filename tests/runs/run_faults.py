@@ -11,7 +11,7 @@ import viser
 from lpm_nerfstudio import store
 from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.plugin.model import LpmModel
-from lpm_nerfstudio.plugin.runs import saver
+from lpm_nerfstudio.plugin.runs import folder
 
 
 def at_step(step, fault, *arguments):
@@ -86,14 +86,14 @@ def hold_at_most(model, count):
 
     def replace(self, removed, added, *arguments, **options):
         if added and int((~removed).sum()) + sum(len(rows["means"]) for rows in added) > count:
-            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         return usual(self, removed, added, *arguments, **options)
 
     Population.replace = replace
 
 
 def take_hours_a_step_and_die_at(step):
-    saver.MOST_UNSAVED_SECONDS = 0
+    folder.MOST_UNSAVED_SECONDS = 0
     _arrange(step, receive, [signal.SIGKILL])
 
 

@@ -1,11 +1,9 @@
 """What plugin/compat.py assumes of the installed libraries, and that it says so when an assumption fails."""
 
-import importlib
 import os
 import pickle
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -72,14 +70,6 @@ def test_a_changed_ns_viewer_is_reported(monkeypatch):
     monkeypatch.delattr(run_viewer, "ViewerState")
     with pytest.raises(UserError, match="ViewerState"):
         start_ns_viewer(monkeypatch)
-
-
-def test_nerfstudios_deprecated_decorators_are_silenced():
-    with warnings.catch_warnings(record=True) as shown:
-        warnings.simplefilter("always")
-        compat.hide_import_warnings()
-        importlib.reload(importlib.import_module("nerfstudio.field_components.activations"))
-    assert shown == []
 
 
 def test_numpy_scalars_are_skipped_and_no_code_is_run(tmp_path):

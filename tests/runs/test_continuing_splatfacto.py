@@ -39,7 +39,7 @@ def splatfacto(detailed_capture, tmp_path_factory):
         checkpoint_dir=config.get_checkpoint_dir(),
         pipeline=SimpleNamespace(state_dict=lambda: state),
         optimizers=Optimizers(config.optimizers, {"means": [torch.nn.Parameter(state[MEANS])]}),
-        grad_scaler=torch.amp.GradScaler(enabled=False),
+        grad_scaler=torch.cuda.amp.GradScaler(enabled=False),
     )
     Trainer.save_checkpoint(trainer, 29_999)
     psnr = summary_of(folder_of(output))["psnr"]

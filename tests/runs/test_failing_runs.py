@@ -55,11 +55,14 @@ def test_a_ruined_run_stops_with_its_cause_and_keeps_the_good_checkpoint(
 @pytest.mark.parametrize("method", METHODS)
 def test_a_run_whose_gaussians_all_break_is_reported(capture, tmp_path, method):
     fault = faults.at_step(22, faults.overwrite, ["means"], EVERYTHING, torch.nan)
-    run(*new_run(capture, tmp_path, method=method), before=fault).refused("diverged")
+    result = run(*new_run(capture, tmp_path, method=method), before=fault).refused("diverged", "poses")
+    assert "Lower" not in result.output
 
 
 def test_an_absurd_learning_rate_is_reported(capture, tmp_path):
-    run(*new_run(capture, tmp_path, "--optimizers.scales.optimizer.lr", 1e30, method=PAPER)).refused("diverged")
+    run(*new_run(capture, tmp_path, "--optimizers.scales.optimizer.lr", 1e30, method=PAPER)).refused(
+        "diverged", "Lower --optimizers.scales.optimizer.lr"
+    )
 
 
 def test_a_step_that_runs_out_of_memory_lowers_the_budget_and_is_tried_again(capture, unbroken, tmp_path):

@@ -27,7 +27,7 @@ def _in_contact() -> Iterator[None]:
         ) from None
 
 
-class Ranks:
+class Group:
     """Messages go from host to host over gloo, so they never wait for a GPU. Tensors go from device to device."""
 
     def __init__(self) -> None:

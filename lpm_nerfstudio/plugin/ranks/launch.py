@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing import connection, reduction
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,14 +23,15 @@ import torch.distributed as dist
 
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.plugin.ranks.group import PATIENCE
-from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig, LpmTrainerConfig
+from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig, LpmMachineConfig, LpmTrainerConfig
 
 START_METHOD = "spawn"
 _LOOPBACK_HOSTS = ("127.0.0.1", "localhost")
+_LOOPBACK_INTERFACES = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}
 _SECONDS_TO_LEAVE = 60
 
 
-def _with_what_is_unstored(config: Any) -> tuple:
+def _with_what_is_unstored(config: object) -> tuple:
     """A rank needs what `config.yml` leaves out, such as the run that is continued."""
     state = dict(vars(config))
     if state.get("origin") is not None:
@@ -41,32 +43,32 @@ for _class in LpmTrainerConfig, LpmDatamanagerConfig:
     reduction.register(_class, _with_what_is_unstored)
 
 
-def as_nerfstudio_should_launch(machine: Any) -> Any:
+def as_nerfstudio_should_launch(machine: LpmMachineConfig) -> LpmMachineConfig:
     """The settings to show `ns-train`: a single process on a CPU, which will start the others."""
     if machine.device_type == "cpu":
         return replace(machine, num_devices=1, num_machines=1)
     return replace(machine, dist_url=_meeting_place(machine))
 
 
-def _meeting_place(machine: Any) -> str:
+def _meeting_place(machine: LpmMachineConfig) -> str:
     """One machine's ranks meet in a file, since torch's store would listen on every interface."""
     if machine.num_machines == 1 or urlsplit(machine.dist_url).hostname in _LOOPBACK_HOSTS:
         for library in "GLOO", "NCCL":
-            os.environ[f"{library}_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+            os.environ[f"{library}_SOCKET_IFNAME"] = _LOOPBACK_INTERFACES.get(sys.platform, "lo")
     if machine.num_machines > 1:
         return machine.dist_url
     folder = tempfile.mkdtemp(prefix="lpm-ranks-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return f"file://{Path(folder, 'store')}"
+    return "file:///" + Path(folder, "store").as_posix().lstrip("/")
 
 
 class CpuRanks:
     """This process becomes the machine's first rank, so it keeps the terminal, the signals and the exit status."""
 
     def __init__(self) -> None:
-        self._others: list[Any] = []
+        self._others: list[BaseProcess] = []
 
-    def start(self, config: Any) -> None:
+    def start(self, config: LpmTrainerConfig) -> None:
         machine, context = config.machine, multiprocessing.get_context(START_METHOD)
         url = _meeting_place(machine)
         if machine.num_machines > 1:
@@ -109,7 +111,7 @@ def _on_ctrl_c(handler: signal.Handlers) -> Iterator[None]:
         signal.signal(signal.SIGINT, usual)
 
 
-def _exit_with(processes: list[Any], message: str, unless: Callable[[], bool] = bool) -> None:
+def _exit_with(processes: list[BaseProcess], message: str, unless: Callable[[], bool] = bool) -> None:
     """Ends this process, whatever it is waiting for, as soon as one of those has ended."""
 
     def watch() -> None:
@@ -125,7 +127,8 @@ def _exit_with(processes: list[Any], message: str, unless: Callable[[], bool] = 
 
 
 @exit_on_user_error()
-def _follow(config: Any, local_rank: int, url: str) -> None:
+def _follow(config: LpmTrainerConfig, local_rank: int, url: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows does not pass this on.
     _exit_with([multiprocessing.parent_process()], "Error: The process that started this rank has ended.")
     _meet(config.machine, local_rank, url)
     trainer = config.setup(local_rank=local_rank, world_size=config.machine.ranks)
@@ -133,7 +136,7 @@ def _follow(config: Any, local_rank: int, url: str) -> None:
     trainer.train()
 
 
-def _meet(machine: Any, local_rank: int, url: str) -> None:
+def _meet(machine: LpmMachineConfig, local_rank: int, url: str) -> None:
     rank, place = machine.machine_rank * machine.num_devices + local_rank, urlsplit(url)
     try:
         where: dict[str, Any] = {"init_method": url}

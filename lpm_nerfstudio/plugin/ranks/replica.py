@@ -1,20 +1,23 @@
 """Makes every rank's model the first's: at the start, after a refinement, and when memory has run out."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from nerfstudio.engine.optimizers import Optimizers
 from torch import Tensor
 
 from lpm_nerfstudio.errors import UserError, is_out_of_memory
-from lpm_nerfstudio.plugin.ranks.group import Ranks
+from lpm_nerfstudio.plugin.model import LpmModel
+from lpm_nerfstudio.plugin.ranks.group import Group
+from lpm_nerfstudio.plugin.runs.checkpoints import random_state, restore_random_state
 from lpm_nerfstudio.plugin.runs.files import mapped_tensors
-from lpm_nerfstudio.plugin.runs.state import random_state, restore_random_state
 from lpm_nerfstudio.plugin.runs.step import MEMORY_ATTEMPTS
 
+Result = TypeVar("Result")
 
-def if_memory_allows(work: Callable[[], Any]) -> Any:
+
+def if_memory_allows(work: Callable[[], Result]) -> Result | None:
     """Its result, or None."""
     try:
         return work()
@@ -25,16 +28,12 @@ def if_memory_allows(work: Callable[[], Any]) -> Any:
 
 
 class Replica:
-    """Ranks that each refined would part ways, because a GPU adds in no fixed order. So only the first does."""
+    """Only the first rank refines. A GPU adds in no fixed order, so ranks that each refined would drift apart."""
 
-    def __init__(self, model: Any, optimizers: Optimizers, ranks: Ranks) -> None:
+    def __init__(self, model: LpmModel, optimizers: Optimizers, ranks: Group) -> None:
         self._model, self._optimizers, self._ranks = model, optimizers.optimizers, ranks
 
-    def may_change_at(self, step: int) -> bool:
-        """Whether the strategy may add or remove Gaussians after this step."""
-        return self._model.strategy.may_resize_at(step)
-
-    def shed(self) -> None:
+    def drop_gaussians(self) -> None:
         """Follow it with `copy_first`."""
         if self._ranks.is_first:
             self._model.strategy.lower_budget(self._model.gauss_params, self._optimizers, self._model.strategy_state)
@@ -43,7 +42,7 @@ class Replica:
         for _ in range(MEMORY_ATTEMPTS):
             if self._copy():
                 return
-            self.shed()
+            self.drop_gaussians()
         raise UserError("A rank has no memory for the Gaussians. Free some, or lower --pipeline.model.max-gs-num.")
 
     @torch.no_grad()

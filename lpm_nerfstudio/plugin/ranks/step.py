@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from nerfstudio.engine.optimizers import Optimizers
@@ -10,7 +9,8 @@ from torch import Tensor
 
 from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.plugin.ranks.group import Ranks
+from lpm_nerfstudio.plugin.pipeline import LpmPipeline
+from lpm_nerfstudio.plugin.ranks.group import Group
 from lpm_nerfstudio.plugin.ranks.replica import Replica, if_memory_allows
 from lpm_nerfstudio.plugin.runs.files import mapped_tensors
 from lpm_nerfstudio.plugin.runs.step import Outcome, Stepper
@@ -35,13 +35,13 @@ class _Contribution:
 class SharedStepper(Stepper):
     """After each step the first rank holds all that the others have learnt, so its checkpoint is the whole job's."""
 
-    def __init__(self, pipeline: Any, optimizers: Optimizers, ranks: Ranks, replica: Replica) -> None:
+    def __init__(self, pipeline: LpmPipeline, optimizers: Optimizers, ranks: Group, replica: Replica) -> None:
         super().__init__(pipeline, optimizers)
-        self._model, self._ranks, self._replica = pipeline.model, ranks, replica
+        self._ranks, self._replica = ranks, replica
         self._has_moments = False
 
-    def _shed(self) -> None:
-        self._replica.shed()
+    def _drop_gaussians(self) -> None:
+        self._replica.drop_gaussians()
         self._replica.copy_first()
 
     def _attempt(self, step: int) -> Outcome:
@@ -50,7 +50,8 @@ class SharedStepper(Stepper):
         own = if_memory_allows(lambda: self._draw(step))
         size, has_maps = len(own.sums) if own else 0, not ranks.is_first and bool(state["error_maps"])
         any_failed, most, negated_least, any_has_maps = ranks.highest(own is None, size, -size, has_maps)
-        if any_failed or most != -negated_least:  # The sizes differ if a rank's strategy has had to shed Gaussians.
+        # The sizes differ if a rank's strategy has had to drop Gaussians.
+        if own is None or any_failed or most != -negated_least:
             raise MemoryError
         ranks.add_up(own.sums)
         for values in own.maxima.values():
@@ -87,7 +88,7 @@ class SharedStepper(Stepper):
         model, strategy = self._model, self._model.strategy
         if step >= strategy.refine_stop_iter:
             return {}
-        fresh: Any = {name: None if torch.is_tensor(value) else value for name, value in model.strategy_state.items()}
+        fresh = {name: None if torch.is_tensor(value) else value for name, value in model.strategy_state.items()}
         strategy.add_statistics(Population(model.gauss_params, {}, fresh), model.info)
         found = {name: fresh[name] for name in sorted(fresh) if torch.is_tensor(fresh[name])}
         found = {name: values for name, values in found.items() if name not in _FROM_SHARED_GRADIENTS}

@@ -1,11 +1,25 @@
-"""Checkpoint files: nerfstudio's names and its `step` and `pipeline` entries, with the rest of a run's state."""
+"""Checkpoints: nerfstudio's file names and its `step` and `pipeline` entries, with all else that exact resuming needs.
+
+Learning rates and the order of views are not stored, because they follow from the step.
+"""
+
+from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import torch
+from nerfstudio.engine.optimizers import Optimizers
 
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.plugin.runs.files import read_tensors, write_tensors
+from lpm_nerfstudio.plugin.runs.files import mapped_tensors, read_tensors, write_tensors
+
+if TYPE_CHECKING:
+    from lpm_nerfstudio.plugin.pipeline import LpmPipeline
+
+Checkpoint = dict[str, Any]
 
 GAUSSIANS = "_model.gauss_params."
 """How the names of the per-Gaussian tensors begin, in a checkpoint's `pipeline`."""
@@ -31,7 +45,7 @@ def choose_step(folder: Path, wanted: int | None) -> int:
     return steps[-1] if wanted is None else wanted
 
 
-def read_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
+def read_checkpoint(path: Path, *, lazily: bool = False) -> Checkpoint:
     """One of ours or, without a `format_version`, one of Splatfacto's."""
     has_others = len(saved_steps(path.parent)) > 1
     remedy = "Remove it to use the checkpoint before it." if has_others else "Copy it again, or train again."
@@ -41,9 +55,44 @@ def read_checkpoint(path: Path, *, lazily: bool = False) -> dict[str, Any]:
     return checkpoint
 
 
-def write_checkpoint(folder: Path, run: Path, checkpoint: dict[str, Any], *, keep_others: bool) -> None:
+def write_checkpoint(folder: Path, run: Path, checkpoint: Checkpoint, *, keep_others: bool) -> None:
     """The others go only once this one is whole and on the disk."""
     write_tensors(checkpoint_path(folder, checkpoint["step"]), run, checkpoint)
     if not keep_others:
         for step in set(saved_steps(folder)) - {checkpoint["step"]}:
             checkpoint_path(folder, step).unlink()
+
+
+def random_state(device: torch.device) -> dict[str, torch.Tensor]:
+    return {"cpu": torch.get_rng_state()} | (
+        {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    )
+
+
+def restore_random_state(state: dict[str, torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state["cpu"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def training_state(pipeline: LpmPipeline, optimizers: Optimizers) -> Checkpoint:
+    return {
+        "pipeline": dict(pipeline.state_dict()),
+        "optimizers": {name: optimizer.state_dict()["state"] for name, optimizer in optimizers.optimizers.items()},
+        "strategy": pipeline.model.strategy_state,
+        "random": random_state(pipeline.device),
+    }
+
+
+def restore_training_state(
+    checkpoint: Checkpoint, pipeline: LpmPipeline, make_optimizers: Callable[[], Optimizers]
+) -> Optimizers:
+    """Loading replaces the parameters, so the optimisers that point to them are made here."""
+    pipeline.load_exactly(checkpoint["pipeline"], checkpoint["step"])
+    device, optimizers = pipeline.device, make_optimizers()
+    for name, optimizer in optimizers.optimizers.items():
+        if name in checkpoint["optimizers"]:  # Only the moments: the settings are the config's.
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": checkpoint["optimizers"][name]})
+    pipeline.model.strategy_state.update(mapped_tensors(checkpoint["strategy"], lambda values: values.to(device)))
+    restore_random_state(checkpoint["random"], device)
+    return optimizers

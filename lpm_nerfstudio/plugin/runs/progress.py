@@ -1,27 +1,30 @@
-"""A run's figures as it goes: to `metrics.jsonl`, to the writer that `--vis` chose, and now and then to the screen."""
+"""A run's figures: to `metrics.jsonl`, the writer that `--vis` chose and the screen, and at the end to its summary."""
 
 import dataclasses
 import json
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from nerfstudio.utils import profiler, writer
 from nerfstudio.utils.rich_utils import CONSOLE
 from nerfstudio.utils.writer import EventName
 
-from lpm_nerfstudio.plugin.runs.files import METRICS, write_text
-from lpm_nerfstudio.plugin.runs.vitals import require_finite_loss
+from lpm_nerfstudio.density.population import finite_rows
+from lpm_nerfstudio.plugin.pipeline import LpmPipeline
+from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
+from lpm_nerfstudio.plugin.runs.files import CONFIG, METRICS, SUMMARY, write_text
+from lpm_nerfstudio.plugin.runs.step import Figures
+from lpm_nerfstudio.shell import command_line
 
 _SECONDS_BETWEEN_LINES = 30
 _FEWEST_LINES = 5
 
 
 class Progress:
-    def __init__(self, config: Any, steps_done: int, seconds: float) -> None:
+    def __init__(self, config: LpmTrainerConfig, steps_done: int, seconds: float) -> None:
         run = config.get_base_dir()
-        self._length, self._interval = config.max_num_iterations, config.logging.steps_per_log
+        self._config = config
         self._metrics = run / METRICS
         if self._metrics.exists():
             write_text(run, METRICS, _rows_before(steps_done, self._metrics.read_text("utf8", "replace")))
@@ -30,12 +33,11 @@ class Progress:
         self.takes_pictures = any(isinstance(each, writer.Writer) for each in self._writers)
 
     def is_due(self, step: int) -> bool:
-        return step % self._interval == 0 or step + 1 == self._length
+        return step % self._config.logging.steps_per_log == 0 or step + 1 == self._config.length
 
-    def record(self, step: int, seconds: float, pixels: int, figures: dict[str, dict[str, float]]) -> None:
-        """`figures` are grouped under nerfstudio's headings. `seconds` is all the training time so far."""
+    def record(self, step: int, seconds: float, pixels: int, figures: Figures) -> None:
+        """`seconds` is all the training time so far."""
         loss, metrics = sum(figures["Train Loss Dict"].values()), figures["Train Metrics Dict"]
-        require_finite_loss(loss, step)
         now = (step + 1, seconds)
         pace, self._recorded = _seconds_a_step(self._recorded, now), now
         writer.put_time(EventName.ITER_TRAIN_TIME.value, pace, step, update_eta=True)
@@ -44,24 +46,24 @@ class Progress:
         for heading, values in figures.items():
             writer.put_dict(heading, values, step)
         writer.write_out_storage()
-        with self._metrics.open("a") as file:
+        with self._metrics.open("a", encoding="utf8") as file:
             print(json.dumps({"step": step, "train_seconds": round(seconds, 3), "loss": loss} | metrics), file=file)
         if step == 0:
             self._printed = now  # Compiling the kernels says nothing about the pace.
-        elif step + 1 < self._length and self._is_line_due(*now):
+        elif step + 1 < self._config.length and self._is_line_due(*now):
             self._print_line(now, loss, int(metrics["gaussian_count"]))
 
     def _is_line_due(self, steps: int, seconds: float) -> bool:
         return (
-            steps - self._printed[0] >= self._length / _FEWEST_LINES
+            steps - self._printed[0] >= self._config.length / _FEWEST_LINES
             or seconds - self._printed[1] >= _SECONDS_BETWEEN_LINES
         )
 
     def _print_line(self, now: tuple[int, float], loss: float, gaussians: int) -> None:
         pace, self._printed = _seconds_a_step(self._printed, now), now
-        left = timedelta(seconds=round(pace * (self._length - now[0])))
+        left = timedelta(seconds=round(pace * (self._config.length - now[0])))
         print(
-            f"Step {now[0] - 1:,} of {self._length:,}: loss {loss:.4f}, {gaussians:,} Gaussians, "
+            f"Step {now[0] - 1:,} of {self._config.length:,}: loss {loss:.4f}, {gaussians:,} Gaussians, "
             f"{1000 * pace:.1f} ms a step, {left} left at this pace"
         )
 
@@ -89,13 +91,39 @@ def _seconds_a_step(before: tuple[int, float], after: tuple[int, float]) -> floa
     return (after[1] - before[1]) / (after[0] - before[0])
 
 
-def _open_writers(config: Any, folder: Path) -> list[Any]:
+def _open_writers(config: LpmTrainerConfig, folder: Path) -> list[object]:
     already_open = len(writer.EVENT_WRITERS)
     chosen = config.is_wandb_enabled(), config.is_tensorboard_enabled(), config.is_comet_enabled()
     with CONSOLE.capture():
         writer.setup_event_writer(*chosen, folder, config.experiment_name, config.project_name)
-        writer.setup_local_writer(config.logging, config.max_num_iterations)
+        writer.setup_local_writer(config.logging, config.length)
     writer.put_config("config", dataclasses.asdict(config), step=0)
     if config.logging.profiler != "none":
         profiler.setup_profiler(config.logging, folder)
     return writer.EVENT_WRITERS[already_open:]
+
+
+def summarise(pipeline: LpmPipeline, run: Path, steps: int, train_seconds: float, setup_seconds: float) -> None:
+    """Scores the finished run, writes `summary.json`, and prints what can be done next."""
+    model, datamanager = pipeline.model, pipeline.datamanager
+    scores = pipeline.get_average_eval_image_metrics() if datamanager.eval_dataset else {}
+    # Those that broke since the last removal are left out whenever the checkpoint is opened.
+    gaussians = int(finite_rows(model.gauss_params.values()).sum())
+    summary = {name: scores.get(name) for name in ("psnr", "ssim", "gain_fitted_psnr")}
+    summary |= {"held_out": datamanager.holds_out, "gaussians": gaussians, "steps": steps}
+    summary |= {"train_seconds": train_seconds, "setup_seconds": setup_seconds}
+    write_text(run, SUMMARY, json.dumps(summary, indent=2) + "\n")
+    if removed := model.strategy_state["non_finite"] + model.num_points - gaussians:
+        print(f"Removed {removed:,} Gaussians that became NaN or infinite.")
+    print(f"Trained {steps:,} steps in {train_seconds:.1f} s. Settings: {run / CONFIG}")
+    views = "Held-out" if datamanager.holds_out else "Training-view"
+    quality = f"{views} PSNR {scores['psnr']:.2f} dB, SSIM {scores['ssim']:.4f}, " if scores else ""
+    print(f"{quality}{gaussians:,} Gaussians")
+    config = ["--load-config", run / CONFIG]
+    commands = {
+        "Explore it": ["ns-viewer", *config],
+        "See where it is wrong": ["ns-lpm", "report", *config, "--output-path", run / "report.html"],
+        "Export it, as .ply or .spz": ["ns-lpm", "export", *config, "--output-path", run / "splat.ply"],
+    }
+    for purpose, words in commands.items():
+        print(f"{purpose}:\n  {command_line(words)}")

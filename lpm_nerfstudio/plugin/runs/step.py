@@ -1,61 +1,66 @@
-"""One step of optimisation, without the autocasting, scaling and bookkeeping that nerfstudio puts around it."""
+"""One step of optimisation, and the checks that it has not ruined the scene."""
 
 import functools
-import inspect
+import math
 from typing import Any
 
 import torch
 from nerfstudio.engine.optimizers import Optimizers
 from torch import Tensor
 
+from lpm_nerfstudio.density.population import finite_rows
 from lpm_nerfstudio.errors import UserError, is_out_of_memory
-from lpm_nerfstudio.plugin.runs import vitals
+from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.runs.files import mapped_tensors
 
 MEMORY_ATTEMPTS = 10
+_VIEWS_TRIED = 8
 
 Outcome = tuple[Tensor, dict[str, Tensor], dict[str, Any]]
 """The loss, its terms, and the metrics."""
+Figures = dict[str, dict[str, float]]
+"""Numbers to log, under nerfstudio's headings."""
 
 
 class Stepper:
-    def __init__(self, pipeline: Any, optimizers: Optimizers) -> None:
-        self._pipeline, self._schedulers = pipeline, optimizers.schedulers
-        # Torch wraps `step` in hooks and a profiler range, which take as long as updating a small tensor.
-        self._groups = [
-            (optimizer, inspect.unwrap(type(optimizer).step), optimizers.config[name]["optimizer"].max_norm)
-            for name, optimizer in optimizers.optimizers.items()
-        ]
+    """Nerfstudio's `train_iteration`, without mixed precision, and able to repeat a step that ran out of memory."""
+
+    def __init__(self, pipeline: LpmPipeline, optimizers: Optimizers) -> None:
+        self._pipeline, self._model, self._optimizers = pipeline, pipeline.model, optimizers
 
     def __call__(self, step: int) -> Outcome:
-        """Sheds Gaussians until the step fits in memory."""
-        model = self._pipeline.model
         for _ in range(MEMORY_ATTEMPTS):
             try:
                 return self._attempt(step)
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-            self._shed()  # Out here, the exception no longer holds the failed step's tensors.
+            self._drop_gaussians()  # Out here, the exception no longer holds the failed step's tensors.
         raise UserError(
-            f"Step {step:,} runs out of memory even with {model.num_points:,} Gaussians. Free some memory, or train "
-            "on smaller images with: capture --downscale-factor N."
+            f"Step {step:,} runs out of memory even with {self._model.num_points:,} Gaussians. Free some memory, or "
+            "train on smaller images with: capture --downscale-factor N."
         )
 
     @torch.no_grad()
-    def figures(self, losses: dict[str, Any], metrics: dict[str, Any], with_gradients: bool) -> dict[str, Any]:
-        """The last step's, as numbers under nerfstudio's headings. The only place where the loop waits for a GPU."""
-        model = self._pipeline.model
-        counts = {"gaussian_count": model.num_points, "non_finite": vitals.removed_non_finite(model)}
-        rates = {name: scheduler.optimizer.param_groups[0]["lr"] for name, scheduler in self._schedulers.items()}
+    def figures(self, losses: dict[str, Tensor], metrics: dict[str, Any], with_gradients: bool) -> Figures:
+        """Of the last step. This is the only place where the loop waits for a GPU."""
+        model, schedulers = self._model, self._optimizers.schedulers
+        counts = {"gaussian_count": model.num_points, "non_finite": model.strategy_state["non_finite"]}
+        rates = {name: scheduler.optimizer.param_groups[0]["lr"] for name, scheduler in schedulers.items()}
         groups = {"Train Loss Dict": losses, "Train Metrics Dict": metrics | counts, "learning_rate": rates}
         if with_gradients:
             groups["Gradients"] = {name: p.grad.norm() for name, p in model.named_parameters() if p.grad is not None}
         return mapped_tensors(groups, Tensor.item)
 
-    def _shed(self) -> None:
-        model = self._pipeline.model
-        model.strategy.lower_budget(model.gauss_params, model.optimizers, model.strategy_state)
+    def follow_schedules(self) -> None:
+        """For when the schedulers' configs have been fitted to another length."""
+        for name, scheduler in self._optimizers.schedulers.items():
+            config = self._optimizers.config[name]
+            refitted = config["scheduler"].setup().get_scheduler(scheduler.optimizer, config["optimizer"].lr)
+            scheduler.lr_lambdas = refitted.lr_lambdas
+
+    def _drop_gaussians(self) -> None:
+        self._model.strategy.lower_budget(self._model.gauss_params, self._model.optimizers, self._model.strategy_state)
 
     def _attempt(self, step: int) -> Outcome:
         outcome = self._backpropagate(step)
@@ -65,25 +70,68 @@ class Stepper:
 
     def _backpropagate(self, turn: int) -> Outcome:
         """`turn` is the place in the order of views."""
-        self._drop_gradients()
+        self._optimizers.zero_grad_all()
         _, losses, metrics = self._pipeline.get_train_loss_dict(step=turn)
         loss = functools.reduce(torch.add, losses.values())
         loss.backward()
         return loss, losses, metrics
 
-    def _drop_gradients(self) -> None:
-        for optimizer, _, _ in self._groups:
-            for parameter in optimizer.param_groups[0]["params"]:
-                parameter.grad = None
-
     def _set_rates(self, step: int) -> None:
-        """From the step alone, so that a schedule has no state to save."""
-        for scheduler in self._schedulers.values():
+        """From the step alone, so that a scheduler has no state to save."""
+        for scheduler in self._optimizers.schedulers.values():
             scheduler.optimizer.param_groups[0]["lr"] = float(scheduler.base_lrs[0] * scheduler.lr_lambdas[0](step))
 
     @torch.no_grad()
     def _update(self) -> None:
-        for optimizer, update, max_norm in self._groups:
-            if max_norm is not None:
-                torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm)
-            update(optimizer)
+        optimizers = self._optimizers
+        # Growth replaces the tensors that nerfstudio noted for clipping.
+        optimizers.parameters = {name: each.param_groups[0]["params"] for name, each in optimizers.optimizers.items()}
+        optimizers.optimizer_step_all()
+
+
+class DivergenceCheck:
+    """Stops a ruined run before it is saved over a good checkpoint."""
+
+    def __init__(self, pipeline: LpmPipeline, raised_rates: list[str]) -> None:
+        """`raised_rates` are the flags of the learning rates that the user has set above their defaults."""
+        self._pipeline, self._model, self._raised_rates = pipeline, pipeline.model, raised_rates
+        self._removed_earlier = self._removed
+
+    @property
+    def _removed(self) -> int:
+        return self._model.strategy_state["non_finite"]
+
+    def check_count(self, step: int) -> None:
+        if self._model.num_points > 0:
+            return
+        if self._removed:
+            raise self._diverged(step, f"no Gaussians are left, and {self._removed:,} were NaN or infinite")
+        raise UserError(
+            f"No Gaussians are left at step {step:,}: all were culled as faint or too large. Check that the poses fit "
+            "the photographs and that masks leave something, or lower --pipeline.model.cull-alpha-thresh."
+        )
+
+    def check_loss(self, loss: float, step: int) -> None:
+        if not math.isfinite(loss):
+            raise self._diverged(step, f"the loss is {loss}")
+
+    @torch.no_grad()
+    def check_scene(self, step: int) -> None:
+        model, views = self._model, len(self._pipeline.datamanager.train_dataset)
+        finite = int(finite_rows(model.gauss_params.values()).sum())
+        lost = model.num_points - finite + self._removed - self._removed_earlier
+        if lost > finite:
+            raise self._diverged(step, f"{lost:,} of {lost + finite:,} Gaussians became NaN or infinite")
+        for name, values in model.named_parameters():
+            if not name.startswith("gauss_params.") and not values.isfinite().all():
+                raise self._diverged(step, f"{name} is NaN or infinite")
+        tried = range(0, views, math.ceil(views / _VIEWS_TRIED))
+        if not any(self._pipeline.render_training_view(index)["accumulation"].gt(0).any() for index in tried):
+            raise self._diverged(step, "no Gaussian is in view of the training cameras")
+        self._removed_earlier = self._removed
+
+    def _diverged(self, step: int, sign: str) -> UserError:
+        remedy = "Check that the poses and seed points fit the photographs, and that masks leave something."
+        if self._raised_rates:
+            remedy = f"Lower {' and '.join(self._raised_rates)}, which you raised."
+        return UserError(f"Training diverged by step {step:,}: {sign}. {remedy}")

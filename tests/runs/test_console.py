@@ -2,7 +2,7 @@ import io
 import os
 import sys
 
-from lpm_nerfstudio.plugin.runs.log import logged_to
+from lpm_nerfstudio.plugin.runs.console import logged_to
 
 
 def test_a_name_that_the_terminal_cannot_encode_is_still_printed(tmp_path, monkeypatch):
