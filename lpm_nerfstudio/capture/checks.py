@@ -1,10 +1,13 @@
 """Size limits, and what the cameras and points of any capture must satisfy."""
 
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from lpm_nerfstudio.capture.scene import Capture, Photograph
+from lpm_nerfstudio.capture.lens import Lens
+from lpm_nerfstudio.capture.scene import Capture, Photograph, without
+from lpm_nerfstudio.capture.undistortion import undistorted_cameras
 from lpm_nerfstudio.errors import UserError
 
 MAX_PIXELS = 170_000_000
@@ -13,9 +16,10 @@ MAX_IMAGES = 20_000
 MAX_UNPOSED_IMAGES = 5_000
 """Finding poses keeps the features of them all in memory."""
 MIN_IMAGES = 3
+LARGEST_COORDINATE = 1e15
+"""Beyond it a number counts as infinite. Some exporters write the largest float for one."""
 LEAST_BASELINE = 1e-3
 """As a share of the distance to the scene."""
-_REMEDY = "Remove that image from it, or compute the poses again."
 
 
 def check_pixels(path: Path, width: int, height: int) -> None:
@@ -32,55 +36,75 @@ def check_most_images(source: Path, count: int, limit: int = MAX_IMAGES) -> None
         raise UserError(f"{source} has more images than the limit of {limit:,}. Train on a part of them.")
 
 
-def check_count(source: Path, count: int, limit: int = MAX_IMAGES) -> None:
+def check_count(source: Path, count: int, limit: int = MAX_IMAGES, notes: tuple[str, ...] = ()) -> None:
+    """`notes` say what became of the other images."""
     check_most_images(source, count, limit)
     if count < MIN_IMAGES:
-        raise UserError(
+        message = (
             f"{source} has only {count} usable image{'s' * (count != 1)}. A splat needs at least {MIN_IMAGES}, and "
             "usually dozens, that overlap and were taken from different places."
         )
+        raise UserError("\n".join([message, *notes]))
 
 
-def check_capture(capture: Capture) -> None:
-    if not capture.photographs and capture.notes:
+def with_valid_cameras(capture: Capture) -> Capture:
+    """Without those that no real camera can have been."""
+    if not capture.photographs and not capture.rejected and capture.notes:
         raise UserError(
             f"None of the images that {capture.source} lists is there. Put them where it says, which for a COLMAP "
             f"model is images/ beside sparse/. {capture.notes[0]}"
         )
-    check_count(capture.source, len(capture.photographs))
+    faults = {
+        each.name: fault for each in capture.photographs if (fault := _pose_fault(each) or _lens_fault(each.lens))
+    }
+    capture = without(capture, faults)
+    check_count(capture.source, len(capture.photographs), notes=capture.notes)
     for photograph in capture.photographs:
-        _check_camera(capture, photograph)
-    if not np.isfinite(capture.points).all():
-        raise UserError(f"Some points of {capture.source} are NaN or infinite. Remove them, or export it again.")
-    _check_baseline(capture)
+        check_pixels(capture.source, *photograph.lens.size)
+    return capture
 
 
-def _check_camera(capture: Capture, photograph: Photograph) -> None:
-    pose, lens, place = photograph.camera_to_world, photograph.lens, f"{photograph.name} in {capture.source}"
-    if not np.isfinite(pose).all():
-        raise not_finite_pose(place)
-    rotation = pose[:3, :3]
+def _pose_fault(photograph: Photograph) -> str | None:
+    if not (np.abs(photograph.camera_to_world) < LARGEST_COORDINATE).all():
+        return "the pose is NaN or infinite"
+    rotation = photograph.camera_to_world[:3, :3]
     if np.abs(rotation @ rotation.T - np.eye(3)).max() > 0.01 or np.linalg.det(rotation) < 0:
-        raise UserError(f"The pose of {place} is mirrored or sheared, not a rotation. {_REMEDY}")
-    if not np.isfinite(lens.params).all() or min(*lens.size, *lens.params[: 1 if lens.is_panorama else 2]) <= 0:
-        raise UserError(f"The camera of {place} has a size or focal length that is not a positive number. {_REMEDY}")
-    check_pixels(capture.source, *lens.size)
+        return "the pose is mirrored or sheared"
+    return None
 
 
-def _check_baseline(capture: Capture) -> None:
-    centres = np.array([photograph.camera_to_world[:3, 3] for photograph in capture.photographs])
-    distance = np.median(np.linalg.norm(capture.points - centres[0], axis=1)) if len(capture.points) else 0
+@lru_cache(maxsize=64)
+def _lens_fault(lens: Lens) -> str | None:
+    if not np.isfinite(lens.params).all():
+        return "the lens has a NaN or infinite value"
+    if not 0 < min(lens.size) <= max(lens.size) < 2**31:
+        return "the size is not a positive number"
+    if lens.is_panorama:
+        return None
+    fx, fy, cx, cy = (lens.values[name] for name in ("fx", "fy", "cx", "cy"))
+    if not (0.02 < lens.zoom < 200 and fx / 4 < fy < 4 * fx):
+        return "the focal length is impossible"
+    if max(abs(cx / lens.width - 0.5), abs(cy / lens.height - 0.5)) > 5:
+        return "the principal point is far outside the picture"
+    (camera,) = undistorted_cameras(lens)
+    if not (min(camera.size) >= min(lens.size) / 8 and all(1 / 3 < f < 3 for f in (camera.fx / fx, camera.fy / fy))):
+        return "the distortion is impossible"
+    return None
+
+
+def check_baseline(capture: Capture) -> None:
+    check_count(capture.source, len(capture.photographs), notes=capture.notes)
+    centres = np.array([photograph.centre for photograph in capture.photographs])
+    points = capture.points[:: len(capture.points) // 1000 + 1]
+    distance = np.median(np.linalg.norm(points - centres[0], axis=1)) if len(points) else 0
     rounding = 1e-12 * np.abs(centres).max()
     if np.ptp(centres, axis=0).max() <= max(LEAST_BASELINE * float(distance), rounding):
         raise no_baseline(capture.source)
 
 
-def not_finite_pose(place: str) -> UserError:
-    return UserError(f"The pose of {place} is NaN or infinite. {_REMEDY}")
-
-
 def no_baseline(source: object) -> UserError:
     return UserError(
-        f"The images of {source} were all taken from one place, so they tell nothing about depth. "
-        "Move the camera between shots: walk around the subject rather than turn on the spot."
+        f"The images of {source} were all taken from one place, so they tell nothing about depth. Move the camera "
+        "between shots: walk around the subject rather than turn on the spot. If the subject was on a turntable, put "
+        "masks of it in masks/, white on black."
     )

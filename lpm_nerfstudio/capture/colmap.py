@@ -1,20 +1,22 @@
 """COLMAP projects."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pycolmap
 
-from lpm_nerfstudio.capture.colmap_files import is_model, load_model
-from lpm_nerfstudio.capture.files import Finder, visible, with_slashes
-from lpm_nerfstudio.capture.images import IMAGE_SUFFIXES
+from lpm_nerfstudio.capture.colmap_files import Model, ModelImage, is_model, load_model
+from lpm_nerfstudio.capture.files import NOT_PHOTOGRAPHS, REDUCED_IMAGES, Finder, visible, with_slashes
+from lpm_nerfstudio.capture.images import read_header, same_shape, thumbnail
 from lpm_nerfstudio.capture.lens import Lens
-from lpm_nerfstudio.capture.scene import Capture, Photograph, note, skipped_note
+from lpm_nerfstudio.capture.point_cloud import with_point_cloud_from
+from lpm_nerfstudio.capture.scene import Capture, Photograph, evenly, note, skipped_note, without
 
 # COLMAP's world tends to have y down and nerfstudio's has z up. Its own parser makes the same turn.
 COLMAP_TO_WORLD = np.array([[1.0, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0], [0, 0, 0, 1]])
+_NO_LENS = Lens("SIMPLE_PINHOLE", 1, 1, (1, 0, 0))
 
 
 def find_models(folder: Path) -> list[Path]:
@@ -29,61 +31,104 @@ def find_models(folder: Path) -> list[Path]:
 def read_project(folders: list[Path], finder: Finder) -> Capture:
     """The model with the most images, or of equals the first."""
     models = {folder: load_model(folder) for folder in folders}
-    folder = max(models, key=lambda folder: models[folder].num_reg_images())
-    names = sorted(image.name for image in models[folder].images.values())
-    paths = _find_images(folder, names, finder)
-    notes = skipped_note([name for name in names if name not in paths])
-    notes += note("Left out, because the model has no pose for them", _others_beside(set(paths.values())))
+    folder = max(models, key=lambda folder: len(models[folder].images))
+    model = models[folder]
+    paths = _find_images(folder, model, finder)
+    capture = capture_of(model, folder, paths)
     kind = "COLMAP model" if len(models) == 1 else f"the largest of {len(models)} COLMAP models"
-    return replace(capture_of(models[folder], folder, paths), kind=kind, notes=notes)
+    absent = sorted(image.name for image in model.images if image.name not in paths)
+    capture = replace(capture, kind=kind, notes=skipped_note(absent) + capture.notes)
+    return with_point_cloud_from(capture, [folder, *_up_to_project(folder)[1:-1]], COLMAP_TO_WORLD)
 
 
-def _find_images(model: Path, names: list[str], finder: Finder) -> dict[str, Path]:
-    """A model does not record where its images are. They are in the nearest likely folder that has any."""
+def _up_to_project(model: Path) -> list[Path]:
+    """The model's folder and those above it, as far as the project's."""
+    folders = [model]
+    while len(folders) < 4 and (folders[-1].name.isdigit() or folders[-1].name in ("sparse", "colmap", "distorted")):
+        folders.append(folders[-1].parent)
+    return folders
+
+
+def _find_images(folder: Path, model: Model, finder: Finder) -> dict[str, Path]:
+    """A model does not record where its images are, and a project may hold them distorted, undistorted and reduced."""
+    found: dict[Path, dict[str, Path]] = {}
+    for project, prefix in _likely_places(folder):
+        paths = {each.name: path for each in model.images if (path := finder.listed(project, prefix + each.name))}
+        if paths and paths not in found.values():
+            found[project / prefix] = paths
+    most = max(map(len, found.values()), default=0)
+    places = [place for place, paths in found.items() if len(paths) >= most / 2]
+    if len(places) < 2:
+        return found[places[0]] if places else {}
+    shapes, sizes, mismatches = ({}, {}, {})
+    for place in places:
+        shapes[place], sizes[place], mismatches[place] = _fit(model, found[place])
+    places = [place for place in places if shapes[place]] or places
+    least = min(mismatches[place] for place in places)
+    places = [place for place in places if mismatches[place] <= 1.25 * least + 2]
+    best = max(places, key=lambda place: (not REDUCED_IMAGES.fullmatch(place.name), sizes[place], len(found[place])))
+    return found[best]
+
+
+def _likely_places(model: Path) -> Iterator[tuple[Path, str]]:
+    """Projects and folders in them, the likeliest first. Above the project only the usual names count."""
     for project in (model, *model.parents[:3]):
-        for prefix in ("images/", "input/", ""):
-            if paths := {name: path for name in names if (path := finder.listed(project, prefix + name))}:
-                return paths
-    return {}
+        yield from ((project, prefix) for prefix in ("images/", "input/", ""))
+    for project in _up_to_project(model):
+        others = (path for path in visible(project) if path.is_dir() and not NOT_PHOTOGRAPHS.fullmatch(path.name))
+        for path in list(others)[:20]:
+            yield from ((project, f"{path.name}/"), (path, "images/"))
 
 
-def _others_beside(images: set[Path]) -> list[str]:
-    folders = sorted({image.parent for image in images})
-    beside = (path for folder in folders for path in visible(folder) if path.suffix.lower() in IMAGE_SUFFIXES)
-    return [path.name for path in beside if path not in images]
+def _fit(model: Model, paths: Mapping[str, Path]) -> tuple[bool, bool, float]:
+    """Whether a few of the files have their cameras' shape and size, and how far off the points' colours are."""
+    shape, size, errors = True, True, []
+    for image in evenly([each for each in model.images if each.name in paths and each.camera_id in model.lenses], 3):
+        lens, header = model.lenses[image.camera_id], read_header(paths[image.name])
+        shape &= same_shape(header.size, lens.size) or same_shape(header.stored_size, lens.size)
+        size &= lens.size in (header.size, header.stored_size)
+        rows, exists = _rows_of(image, model.points["id"])
+        if exists.any():
+            pixels = thumbnail(paths[image.name], (128, 128), upright=not same_shape(header.stored_size, lens.size))
+            x, y = np.nan_to_num(128 * image.keypoints["xy"][exists] / lens.size).clip(0, 127).astype(int).T
+            errors.append(np.abs(pixels[y, x] - model.points["rgb"][rows[exists]]).mean())
+    return shape, size, float(np.mean(errors)) if errors else 0
 
 
-def capture_of(model: pycolmap.Reconstruction, source: Path, paths: Mapping[str, Path]) -> Capture:
+def capture_of(model: Model, source: Path, paths: Mapping[str, Path]) -> Capture:
     """With those of the model's images that `paths` names."""
-    ids = np.array(sorted(model.point3D_ids()), np.int64)
-    points = [model.point3D(i) for i in ids.tolist()]
-    images = [model.image(i) for i in model.reg_image_ids()]
-    lenses = {camera_id: Lens.of(camera) for camera_id, camera in model.cameras.items()}
-    return Capture(
+    ids = np.ascontiguousarray(model.points["id"])
+    images = [image for image in model.images if image.name in paths]
+    firsts = {paths[image.name]: image for image in reversed(images)}
+    repeated = [image.name for image in images if firsts[paths[image.name]] is not image]
+    images = [image for image in images if firsts[paths[image.name]] is image]
+    capture = Capture(
         source=source,
         kind="COLMAP model",
         photographs=[
-            _photograph(image, lenses[image.camera_id], paths[image.name], ids)
-            for image in images
-            if image.name in paths
+            _photograph(image, model.lenses.get(image.camera_id, _NO_LENS), paths[image.name], ids) for image in images
         ],
-        points=np.array([point.xyz for point in points]).reshape(-1, 3) @ COLMAP_TO_WORLD[:3, :3].T,
-        colours=np.array([point.color for point in points], np.uint8).reshape(-1, 3),
+        points=model.points["xyz"] @ COLMAP_TO_WORLD[:3, :3].T,
+        colours=model.points["rgb"].copy(),
         input_to_world=COLMAP_TO_WORLD,
+        notes=note("Taken as first listed, because they are listed more than once", repeated),
     )
+    lacking = [with_slashes(image.name) for image in images if image.camera_id not in model.lenses]
+    return without(capture, dict.fromkeys(lacking, "the model has no such camera, and may be cut short"))
 
 
-def _photograph(image: pycolmap.Image, lens: Lens, path: Path, ids: np.ndarray) -> Photograph:
-    seen = image.get_observation_points2D()
-    pose = np.vstack([image.cam_from_world().inverse().matrix(), (0, 0, 0, 1)])
-    wanted = np.array([point.point3D_id for point in seen], np.int64)
-    rows = np.searchsorted(ids, wanted)
-    exists = np.append(ids, -1)[rows] == wanted  # People thin out the points, or swap them for a scan.
-    return Photograph(
-        name=with_slashes(image.name),
-        path=path,
-        lens=lens,
-        camera_to_world=COLMAP_TO_WORLD @ pose,
-        point_ids=rows[exists],
-        rays=lens.rays(np.array([point.xy for point in seen])[exists]),
-    )
+def _rows_of(image: ModelImage, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The row of each observed point, and whether it exists. People thin out the points, or swap them for a scan."""
+    wanted = image.keypoints["point_id"]
+    rows = np.searchsorted(ids, wanted).clip(max=len(ids) - 1)
+    return rows, ids[rows] == wanted if len(ids) else np.zeros(len(wanted), bool)
+
+
+def _photograph(image: ModelImage, lens: Lens, path: Path, ids: np.ndarray) -> Photograph:
+    w, x, y, z, *translation = image.pose
+    with np.errstate(all="ignore"):  # A camera that is not finite is left out later.
+        rotation = pycolmap.Rotation3d(np.divide((x, y, z, w), np.linalg.norm((x, y, z, w)))).matrix()
+        pose = COLMAP_TO_WORLD @ np.vstack([np.column_stack([rotation.T, -rotation.T @ translation]), (0, 0, 0, 1)])
+    rows, exists = _rows_of(image, ids)
+    rays = lens.rays(image.keypoints["xy"][exists])
+    return Photograph(with_slashes(image.name), path, lens, pose, point_ids=rows[exists], rays=rays)

@@ -1,26 +1,48 @@
-"""Loads a COLMAP model through pycolmap, which cannot be given just any file.
+"""Reads the files of a COLMAP model, as https://colmap.github.io/format.html describes them.
 
-On a binary file that is cut short it returns nonsense, or allocates without end. In a text file it rejects a byte-order
-mark, and ends a name at its first space.
+pycolmap cannot be given just any model. It allocates without end on a binary file that is cut short, ends a name at its
+first space, and rejects the whole model for one NaN or one track that names a missing image.
 """
 
-import math
 import re
 import struct
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, unquote
+from typing import TypeVar
 
+import numpy as np
 import pycolmap
 
-from lpm_nerfstudio.capture.checks import check_most_images, not_finite_pose
+from lpm_nerfstudio.capture.checks import check_most_images
+from lpm_nerfstudio.capture.files import NOT_A_NUMBER
+from lpm_nerfstudio.capture.lens import Lens
+from lpm_nerfstudio.capture.point_cloud import numeric_lines
 from lpm_nerfstudio.errors import UserError
 
-_PARTS = ("cameras", "images", "points3D")
-"""Newer models also have rigs and frames, whose poses `images` repeats."""
+Part = TypeVar("Part")
+_KEYPOINT = np.dtype([("xy", "<f8", 2), ("point_id", "<i8")])
+_POINT = np.dtype([("id", "<i8"), ("xyz", "<f8", 3), ("rgb", "u1", 3)])
 _REMEDY = "Copy the model again from its source, or export it again."
+
+
+@dataclass(frozen=True)
+class ModelImage:
+    name: str
+    camera_id: int
+    pose: tuple[float, ...]
+    """World to camera: a quaternion (w, x, y, z), then a translation."""
+    keypoints: np.ndarray
+    """The `xy` and `point_id` of those that are observations of a point."""
+
+
+@dataclass(frozen=True)
+class Model:
+    lenses: dict[int, Lens]
+    images: list[ModelImage]
+    points: np.ndarray
+    """The `id`, `xyz` and `rgb` of each, in order of id. Their tracks are not read, as the images repeat them."""
 
 
 def is_model(folder: Path) -> bool:
@@ -29,81 +51,124 @@ def is_model(folder: Path) -> bool:
     )
 
 
-def load_model(folder: Path) -> pycolmap.Reconstruction:
-    suffix = max(".bin", ".txt", key=lambda suffix: sum((folder / f"{part}{suffix}").is_file() for part in _PARTS))
-    with tempfile.TemporaryDirectory() as vetted:
-        for path in (folder / f"{part}{suffix}" for part in _PARTS):
-            with _blaming(path):
-                Path(vetted, path.name).write_bytes(_whole_binary(path) if suffix == ".bin" else _plain_text(path))
-        with _blaming(folder):
-            model = pycolmap.Reconstruction(vetted)
-            for image in model.images.values():
-                image.name = unquote(image.name) if suffix == ".txt" else image.name
-    if suffix == ".txt":
-        _check_point_count(folder / "points3D.txt", model)
-    check_most_images(folder, model.num_reg_images())
-    return model
+def load_model(folder: Path) -> Model:
+    parts = ("cameras", "images", "points3D")
+    suffix = max(".bin", ".txt", key=lambda suffix: sum((folder / f"{part}{suffix}").is_file() for part in parts))
+    cameras_file, images_file, points_file = (folder / f"{part}{suffix}" for part in parts)
+    lenses = _read(cameras_file, _binary_cameras, _text_cameras)
+    images = _read(images_file, _binary_images, _text_images)
+    check_most_images(folder, len(images))
+    if not points_file.exists() and not any(len(image.keypoints) for image in images):
+        return Model(lenses, images, np.zeros(0, _POINT))  # Poses from a phone or a scanner come without points.
+    if not points_file.exists() and (folder / "points3D.ply").exists():
+        return Model(lenses, images, np.zeros(0, _POINT))
+    points = _read(points_file, _binary_points, _text_points)
+    return Model(lenses, images, points[points["id"].argsort(kind="stable")])
 
 
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _read(path: Path, from_binary: Callable[[bytes], tuple[Part, int]], from_text: Callable[[Path], Part]) -> Part:
     try:
-        yield
+        if path.suffix == ".txt":
+            return from_text(path)
+        content = path.read_bytes()
+        part, end = from_binary(content)
+        if end != len(content):
+            raise ValueError("its records do not end where it does")
+        return part
     except OSError as error:
         raise UserError(f"Cannot read {path} ({error.strerror}). {_REMEDY}") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} has text that is not UTF-8. Save the model as text in that encoding.") from None
     except (struct.error, ValueError, IndexError, OverflowError, RuntimeError) as error:
-        detail = f" ({str(error).strip()})" if path.is_dir() else ""
-        raise UserError(f"{path} is cut short or damaged{detail}. {_REMEDY}") from None
-
-
-def _whole_binary(path: Path) -> bytes:
-    """Steps over the records, to see that the last one ends where the file does."""
-    content, end = path.read_bytes(), 8
-    end_of_record = {"cameras": _end_of_camera, "images": _end_of_image, "points3D": _end_of_point}[path.stem]
-    for _ in range(_count_at(content, 0)):
-        end = end_of_record(content, end)
-    if end != len(content):
-        raise ValueError
-    return content
+        raise UserError(f"{path} is cut short or damaged ({str(error).strip()}). {_REMEDY}") from None
 
 
 def _count_at(content: bytes, offset: int) -> int:
     return struct.unpack_from("<Q", content, offset)[0]
 
 
-def _end_of_camera(content: bytes, start: int) -> int:
-    model = pycolmap.CameraModelId(struct.unpack_from("<i", content, start + 4)[0])
-    return start + 24 + 8 * len(pycolmap.Camera.create_from_model_id(0, model, 1, 1, 1).params)
+def _binary_cameras(content: bytes) -> tuple[dict[int, Lens], int]:
+    lenses, at = {}, 8
+    for _ in range(_count_at(content, 0)):
+        camera_id, model_id, width, height = struct.unpack_from("<IiQQ", content, at)
+        blank = pycolmap.Camera.create_from_model_id(0, pycolmap.CameraModelId(model_id), 1, 1, 1)
+        params = struct.unpack_from(f"<{len(blank.params)}d", content, at + 24)
+        lenses[camera_id] = Lens(blank.model_name, width, height, params)
+        at += 24 + 8 * len(params)
+    return lenses, at
 
 
-def _end_of_image(content: bytes, start: int) -> int:
-    after_name = content.index(0, start + 64) + 1
-    return after_name + 8 + 24 * _count_at(content, after_name)
+def _binary_images(content: bytes) -> tuple[list[ModelImage], int]:
+    images, at = [], 8
+    for _ in range(_count_at(content, 0)):
+        *pose, camera_id = struct.unpack_from("<4x7dI", content, at)
+        end_of_name = content.index(0, at + 64)
+        keypoints = np.frombuffer(content, _KEYPOINT, _count_at(content, end_of_name + 1), end_of_name + 9)
+        name = content[at + 64 : end_of_name].decode()
+        images.append(ModelImage(name, camera_id, tuple(pose), keypoints[keypoints["point_id"] >= 0]))
+        at = end_of_name + 9 + keypoints.nbytes
+    return images, at
 
 
-def _end_of_point(content: bytes, start: int) -> int:
-    return start + 51 + 8 * _count_at(content, start + 43)
+def _binary_points(content: bytes) -> tuple[np.ndarray, int]:
+    starts, at, track_length = array("q"), 8, struct.Struct("<43xQ").unpack_from
+    for _ in range(_count_at(content, 0)):
+        starts.append(at)
+        at += 51 + 8 * track_length(content, at)[0]
+    at_every_byte = np.ndarray(max(0, len(content) - _POINT.itemsize + 1), _POINT, content, strides=(1,))
+    return at_every_byte[np.asarray(starts)], at
 
 
-def _plain_text(path: Path) -> bytes:
-    lines = [line.strip() for line in path.read_text("utf-8-sig").split("\n") if not line.startswith("#")]
-    if path.stem == "images":
-        rows = enumerate(lines)
-        for index, line in rows:
-            if line:
-                *pose, name = line.split(maxsplit=9)
-                if not all(math.isfinite(float(number)) for number in pose):  # pycolmap would not say which
-                    raise not_finite_pose(f"{name} in {path}")
-                lines[index] = " ".join([*pose, quote(name)])
-                next(rows, None)  # the image's keypoints, or an empty line
-    return "\n".join([*lines, "", ""]).encode()
+def _text_lines(path: Path) -> list[str]:
+    return [line.strip() for line in path.read_text("utf-8-sig").split("\n") if not line.lstrip().startswith("#")]
 
 
-def _check_point_count(path: Path, model: pycolmap.Reconstruction) -> None:
-    """Text that ends at a line break still parses."""
+def _numbers(text: str) -> list[float]:
+    return [float(word) for word in (NOT_A_NUMBER.sub("nan", text) if "#" in text or "(" in text else text).split()]
+
+
+def _text_cameras(path: Path) -> dict[int, Lens]:
+    lenses = {}
+    for line in filter(None, _text_lines(path)):
+        camera_id, model, rest = line.split(maxsplit=2)
+        width, height, *params = _numbers(rest)
+        if len(params) != len(pycolmap.Camera.create_from_model_name(0, model, 1, 1, 1).params):
+            raise ValueError(f"camera {camera_id} has {len(params)} parameters")
+        width, height = np.nan_to_num([width, height], posinf=0, neginf=0)
+        lenses[int(camera_id)] = Lens(model, int(width), int(height), tuple(params))
+    _check_whole(path, len(lenses))
+    return lenses
+
+
+def _text_images(path: Path) -> list[ModelImage]:
+    images, lines = [], _text_lines(path)[::-1]
+    while lines:
+        if not (line := lines.pop()):
+            continue
+        _, *pose, camera_id, name = line.split(maxsplit=9)
+        # Some exporters leave out the line of keypoints when it is empty.
+        has_keypoints = bool(lines) and not re.search(r"\.[A-Za-z]{3,4}$", lines[-1])
+        rows = np.reshape(_numbers(lines.pop()) if has_keypoints else [], (-1, 3))
+        rows = rows[(rows[:, 2] >= 0) & (rows[:, 2] < 2**63)]
+        keypoints = np.zeros(len(rows), _KEYPOINT)
+        keypoints["xy"], keypoints["point_id"] = rows[:, :2], rows[:, 2]
+        w, x, y, z, *translation = _numbers(" ".join(pose))
+        images.append(ModelImage(name, int(camera_id), (w, x, y, z, *translation), keypoints))
+    _check_whole(path, len(images))
+    return images
+
+
+def _text_points(path: Path) -> np.ndarray:
     with path.open("rb") as file:
-        stated = re.search(rb"# Number of points: (\d+)", file.read(1000))
-    if stated and int(stated[1]) > model.num_points3D() and not model.is_valid():
-        raise UserError(f"{path} is cut short: it has {model.num_points3D()} of {int(stated[1])} points. {_REMEDY}")
+        is_empty = next(numeric_lines(file), None) is None
+        file.seek(0)
+        points = np.zeros(0, _POINT) if is_empty else np.loadtxt(numeric_lines(file), _POINT, usecols=range(7), ndmin=1)
+    _check_whole(path, len(points))
+    return points
+
+
+def _check_whole(path: Path, count: int) -> None:
+    """Text that is cut short may still parse. People also delete records by hand, but as whole lines."""
+    with path.open("rb") as file:
+        stated = re.search(rb"# Number of \w+: (\d+)", file.read(1000))
+        file.seek(max(0, path.stat().st_size - 1))
+        if stated and count < int(stated[1]) and file.read() != b"\n":
+            raise ValueError(f"it has {count} of {int(stated[1])} records, and ends within a line")

@@ -7,10 +7,16 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from lpm_nerfstudio.capture.images import IMAGE_SUFFIXES, read_header
+from lpm_nerfstudio.capture.images import IMAGE_SUFFIXES, UNREADABLE_SUFFIXES, VIDEO_SUFFIXES, read_header
 
 REDUCED_IMAGES = re.compile(r"images_[0-9]+")
-_NOT_PHOTOGRAPHS = re.compile(r"(masks?|depths?|normals?)(_\d+)?|thumbnails|outputs|__MACOSX|@eaDir", re.IGNORECASE)
+IMAGES_FOLDER = re.compile(r"images(_[0-9]+)?|image|input|rgb|ims|_geometry", re.IGNORECASE)
+NOT_PHOTOGRAPHS = re.compile(r"_?(masks?|depths?|normals?)(_\d+)?|thumbnails|outputs|__MACOSX|@eaDir", re.IGNORECASE)
+NOT_A_NUMBER = re.compile(r"[-+]?(?:\d\.#\w+|\bnan\w*(?:\(\w*\))?|\binf\w*)", re.IGNORECASE)
+"""NaN and infinity as C, Python, JavaScript and Microsoft's compilers print them."""
+_MASKS_FOLDER = re.compile(r"_?masks?(_[0-9]+)?", re.IGNORECASE)
+_MASK_MARKS = (".mask", "_mask")
+"""RealityScan, OpenMVS and Metashape put one after the photograph's name."""
 
 
 def visible(folder: Path) -> list[Path]:
@@ -18,16 +24,30 @@ def visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith(".")) if folder.is_dir() else []
 
 
-def photographs_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Those in subfolders too, but not masks, depth maps, or reduced copies of a folder that is there itself."""
-    for path in visible(folder):
+def is_media(path: Path) -> bool:
+    return any(path.suffix.lower() in kind for kind in (IMAGE_SUFFIXES, VIDEO_SUFFIXES, UNREADABLE_SUFFIXES))
+
+
+def photographs_in(folder: Path) -> Iterator[Path]:
+    return (path for path in files_in(folder) if path.suffix.lower() in IMAGE_SUFFIXES)
+
+
+def files_in(
+    folder: Path, subfolders: bool = True, passed_over: list[Path] | None = None, above: tuple[Path, ...] = ()
+) -> Iterator[Path]:
+    """Without masks. Folders of depth maps, reduced copies and the like are added to `passed_over` instead."""
+    paths = visible(folder)
+    names = {_plain(name) for path in paths for name in (path.name, path.stem)}
+    for path in paths:
         if not path.is_dir():
-            if path.suffix.lower() in IMAGE_SUFFIXES:
+            stem = _plain(path.stem)
+            if not stem.endswith(".mask") and not (stem.endswith("_mask") and stem.removesuffix("_mask") in names):
                 yield path
-        elif _is_reduced_copy(path):
-            continue
-        elif not _NOT_PHOTOGRAPHS.fullmatch(path.name) and path.resolve() not in above:  # a link may lead back up
-            yield from photographs_in(path, (*above, folder.resolve()))
+        elif NOT_PHOTOGRAPHS.fullmatch(path.name) or (subfolders and _is_reduced_copy(path)):
+            if passed_over is not None and not _MASKS_FOLDER.fullmatch(path.name):
+                passed_over.append(path)
+        elif subfolders and path.resolve() not in above:  # a link may lead back up
+            yield from files_in(path, True, passed_over, (*above, folder.resolve()))
 
 
 def _is_reduced_copy(folder: Path) -> bool:
@@ -67,6 +87,7 @@ class Finder:
 
     def __init__(self) -> None:
         self._listings: dict[Path, dict[str, Path]] = {}
+        self._mask_folders: dict[tuple[Path, Path], list[tuple[Path, Path]]] = {}
 
     def listed(self, folder: Path, name: str) -> Path | None:
         """The file that a list of cameras in `folder` calls `name`."""
@@ -78,19 +99,37 @@ class Finder:
         return self._follow(folder, parts)
 
     def reduced_copy(self, image: Path, factor: int) -> Path | None:
-        return self._counterpart(image, f"images_{factor}")
-
-    def mask(self, image: Path, project: Path) -> Path | None:
-        """In `masks`, under the photograph's name with any suffix, or with .png added as COLMAP has it."""
-        within = image.relative_to(project).parts if image.is_relative_to(project) else (image.name,)
-        return self._counterpart(image, "masks") or self._follow(project, ("masks", *within))
-
-    def _counterpart(self, image: Path, folder_name: str) -> Path | None:
-        """The same name in a folder beside that of the images."""
+        """The same name in a folder such as `images_4`, beside that of the images."""
         for folder in image.parents[:3]:
             if folder.name.lower() == "images" or REDUCED_IMAGES.fullmatch(folder.name):
-                return self._follow(folder.parent, (folder_name, *image.relative_to(folder).parts))
+                return self._follow(folder.parent, (f"images_{factor}", *image.relative_to(folder).parts))
         return None
+
+    def mask(self, image: Path, project: Path) -> Path | None:
+        """In a folder of masks under the photograph's name, or beside it with a mark. Else `mask.png`, for all."""
+        plain = [image.name, image.stem]
+        marked = [name + mark for name in plain for mark in _MASK_MARKS]
+        folders = self.mask_folders(image.parent, project)
+        places = [(root / within, plain + marked) for root, within in folders]
+        for folder, names in (*places, (image.parent, marked), *((root, ["mask"]) for root, _ in folders)):
+            for found in filter(None, (self._listing(folder).get(_plain(name)) for name in names)):
+                if found.suffix.lower() in IMAGE_SUFFIXES:
+                    return found
+        return None
+
+    def mask_folders(self, folder: Path, project: Path) -> list[tuple[Path, Path]]:
+        """For the photographs of one folder: each folder of masks that there is, and where in it theirs would be."""
+        if (folder, project) not in self._mask_folders:
+            trees = [above for above in (folder, *folder.parents[:2]) if IMAGES_FOLDER.fullmatch(above.name)]
+            places = [(tree.parent, folder.relative_to(tree)) for tree in trees[:1]]
+            places += [(project, folder.relative_to(project) if folder.is_relative_to(project) else Path())]
+            self._mask_folders[folder, project] = [
+                (root, within)
+                for place, within in dict.fromkeys([*places, (folder, Path())])
+                for root in self._listing(place).values()
+                if _MASKS_FOLDER.fullmatch(root.name) and root.is_dir()
+            ]
+        return self._mask_folders[folder, project]
 
     def _follow(self, folder: Path, parts: tuple[str, ...]) -> Path | None:
         if os.path.isfile(exact := folder.joinpath(*parts)):

@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from lpm_nerfstudio.capture.files import REDUCED_IMAGES, Finder
-from lpm_nerfstudio.capture.images import Header, read_header, same_shape, size_contradiction
+from lpm_nerfstudio.capture.images import read_header, same_shape, size_contradiction
+from lpm_nerfstudio.capture.mask_checks import check_masks_match
 from lpm_nerfstudio.capture.masks import mask_turns
 from lpm_nerfstudio.capture.orientation import posed_as_stored, turned_upright
 from lpm_nerfstudio.capture.scene import Capture, Photograph, note
@@ -13,7 +14,8 @@ from lpm_nerfstudio.capture.sources import automatic_reduction
 
 def fitted(capture: Capture, project: Path, downscale_factor: int | None, finder: Finder) -> Capture:
     """Each lens gets the size of its file, and each photograph its mask."""
-    capture = replace(capture, photographs=[_smallest(each, downscale_factor, finder) for each in capture.photographs])
+    masked = [replace(each, mask=each.mask or finder.mask(each.path, project)) for each in capture.photographs]
+    capture = replace(capture, photographs=[_smallest(each, downscale_factor, finder) for each in masked])
     headers = [read_header(photograph.path) for photograph in capture.photographs]
     photographs, resized = [], []
     for photograph, header, as_stored in zip(
@@ -26,10 +28,11 @@ def fitted(capture: Capture, project: Path, downscale_factor: int | None, finder
         if size != photograph.lens.size:
             photograph = _resized(photograph, size)
             resized += [photograph.name] * (photograph.reduced_by == 1)
-        photographs.append(_with_mask(photograph, header, as_stored, project, finder))
+        turns = mask_turns(photograph.mask, header, as_stored) if photograph.mask and photograph.upright else 0
+        photographs.append(replace(photograph, mask_turns=turns))
     notes = capture.notes + note("Taken to have been resized since their poses were computed", resized)
-    if masked := sum(photograph.mask is not None for photograph in photographs):
-        notes += (f"{masked:,} images have masks, whose black pixels are ignored.",)
+    if not any(photograph.mask for photograph in photographs):
+        check_masks_match([photograph.path for photograph in photographs], project, finder)
     return replace(capture, photographs=photographs, notes=notes)
 
 
@@ -44,9 +47,3 @@ def _resized(photograph: Photograph, size: tuple[int, int]) -> Photograph:
     is_copy = any(REDUCED_IMAGES.fullmatch(folder.name) for folder in photograph.path.parents[:3])
     reduced_by = max(1, round(photograph.lens.width / size[0])) if is_copy else 1
     return replace(photograph, lens=photograph.lens.resized(*size), reduced_by=reduced_by)
-
-
-def _with_mask(photograph: Photograph, header: Header, as_stored: bool, project: Path, finder: Finder) -> Photograph:
-    mask = photograph.mask or finder.mask(photograph.path, project)
-    turns = mask_turns(mask, header, as_stored) if mask and photograph.upright else 0
-    return replace(photograph, mask=mask, mask_turns=turns)

@@ -19,6 +19,8 @@ class Lens:
     width: int
     height: int
     params: tuple[float, ...]
+    image_circle: float | None = None
+    """If only a circle in the middle of the picture is lit, its radius as a share of the longer side."""
 
     @staticmethod
     def of(camera: "pycolmap.Camera") -> "Lens":
@@ -29,12 +31,11 @@ class Lens:
         """From the name of a `CameraType`, (fx, fy, cx, cy), and (k1, k2, k3, k4, p1, p2) or Fisheye624's twelve."""
         k1, k2, k3, k4, p1, p2 = distortion[:6]
         match kind:
-            case "PERSPECTIVE" if k4 == 0:
-                return Lens("FULL_OPENCV", *size, (*intrinsics, k1, k2, p1, p2, k3, 0, 0, 0))
             case "PERSPECTIVE":
-                raise ValueError(
-                    "a perspective camera cannot have k4, and camera_model does not say that it is a fisheye"
-                )
+                k1, k2, k3, *divisors = _as_ratio((k1, k2, k3, k4), size, intrinsics) if k4 else (k1, k2, k3, 0, 0, 0)
+                return Lens("FULL_OPENCV", *size, (*intrinsics, k1, k2, p1, p2, k3, *divisors))
+            case "FISHEYE" if p1 or p2:
+                return Lens("THIN_PRISM_FISHEYE", *size, (*intrinsics, k1, k2, p1, p2, k3, k4, 0, 0))
             case "FISHEYE":
                 return Lens("OPENCV_FISHEYE", *size, (*intrinsics, k1, k2, k3, k4))
             case "FISHEYE624" if len(distortion) == 12:
@@ -58,6 +59,15 @@ class Lens:
         return self.model == "EQUIRECTANGULAR"
 
     @property
+    def can_turn(self) -> bool:
+        return self.model not in ("EQUIRECTANGULAR", "RAD_TAN_THIN_PRISM_FISHEYE")
+
+    @property
+    def zoom(self) -> float:
+        """The focal length as a share of the longer side."""
+        return self.params[0] / max(self.size)
+
+    @property
     def values(self) -> dict[str, float]:
         """The parameters by name. A single focal length is also given as fx and fy, a single k as k1."""
         values = dict(zip(self._names, self.params, strict=True))
@@ -71,6 +81,10 @@ class Lens:
     def _changed(self, width: int, height: int, **changes: float) -> "Lens":
         values = self.values | changes
         return replace(self, width=width, height=height, params=tuple(values[name] for name in self._names))
+
+    def lit_within(self, radius: float | None) -> "Lens":
+        """With nerfstudio's `fisheye_crop_radius`, which is in pixels."""
+        return replace(self, image_circle=radius / max(self.size)) if radius and "FISHEYE" in self.model else self
 
     def resized(self, width: int, height: int) -> "Lens":
         """For the same picture resampled to another size."""
@@ -97,3 +111,17 @@ class Lens:
     def rays(self, pixels: np.ndarray) -> np.ndarray:
         """Unit directions in the camera's frame; NaN where the model has none."""
         return np.asarray(self.camera.cam_ray_from_img(pixels.reshape(-1, 2).astype(float))).reshape(-1, 3)
+
+
+def _as_ratio(radial: tuple[float, ...], size: tuple[int, int], intrinsics: list[float]) -> list[float]:
+    """OpenCV's k1 to k6, fitted over the picture to a polynomial whose k4 multiplies r⁸, as Metashape's does."""
+    fx, fy, cx, cy = intrinsics
+    corner = (max(cx, size[0] - cx) / fx) ** 2 + (max(cy, size[1] - cy) / fy) ** 2
+    if not np.isfinite([*radial, corner]).all():
+        return [np.nan] * 6
+    squares = np.linspace(0, 3 * corner, 600)
+    gains = np.polynomial.polynomial.polyval(squares, (1, *radial))
+    reach = squares * gains**2
+    inside = np.logical_and.accumulate((reach <= 1.1 * corner) & (np.diff(reach, prepend=-1) > 0))
+    powers, gains = squares[inside, None] ** (1, 2, 3), gains[inside]
+    return np.linalg.lstsq(np.hstack([powers, -gains[:, None] * powers]), gains - 1, rcond=1e-9)[0].tolist()

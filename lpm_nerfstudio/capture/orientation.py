@@ -56,7 +56,7 @@ def turned_upright(photograph: Photograph, header: Header) -> Photograph:
     """From the camera of the stored pixels to that of the picture as it is viewed, so that up is up."""
     if header.orientation == 1:
         return photograph
-    if header.orientation not in QUARTER_TURNS or photograph.lens.is_panorama:
+    if header.orientation not in QUARTER_TURNS or not photograph.lens.can_turn:
         return replace(photograph, upright=False)  # No camera sees a mirror image.
     for _ in range(QUARTER_TURNS[header.orientation]):
         photograph = replace(

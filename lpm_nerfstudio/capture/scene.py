@@ -1,8 +1,9 @@
 """What every kind of capture is read into. Cameras follow OpenCV, and coordinates stay in double precision."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from lpm_nerfstudio.capture.lens import Lens
 OPENCV_TO_OPENGL = np.diag([1.0, -1, -1, 1])
 """Turns the axes of a camera-to-world matrix, on its right, either way."""
 _NAMES_SHOWN = 30
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class Photograph:
     """The rows of `Capture.points` that were seen in it."""
     rays: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))
     """The directions they were seen in, in the camera's frame."""
+    video: Path | None = None
+    """The video that it was taken from, if `path` is a frame in the cache."""
+
+    @property
+    def centre(self) -> np.ndarray:
+        return self.camera_to_world[:3, 3]
 
 
 @dataclass(frozen=True)
@@ -62,8 +70,10 @@ class Capture:
     georeference: Georeference | None = None
     notes: tuple[str, ...] = ()
     """What was left out or put right, for the user to read."""
-    video_frames: tuple[int, ...] = ()
-    """If `source` is a video, the frames that were taken from it."""
+    rejected: tuple[str, ...] = ()
+    """The names of photographs that were left out for a fault. They still count when every eighth is held out."""
+    points_source: Path | None = None
+    """The file that the points came from, if that is not `source`."""
     rig_settings: tuple[int, int | None] | None = None
     """If `source` is a folder of videos, what `rig_frames` needs to take the same frames again."""
 
@@ -76,3 +86,23 @@ def note(what: str, names: Sequence[str]) -> tuple[str, ...]:
 
 def skipped_note(names: Sequence[str]) -> tuple[str, ...]:
     return note("Skipped, because they are listed but not there", names)
+
+
+def without(capture: Capture, faults: Mapping[str, str]) -> Capture:
+    """Leaves out and names some photographs. `faults` says why, by name."""
+    names: dict[str, list[str]] = {}
+    for name, fault in sorted(faults.items()):
+        names.setdefault(fault, []).append(name)
+    notes = [line for fault in list(names)[:_NAMES_SHOWN] for line in note(f"Left out, because {fault}", names[fault])]
+    notes += note("Left out for other faults", [name for each in list(names.values())[_NAMES_SHOWN:] for name in each])
+    return replace(
+        capture,
+        photographs=[each for each in capture.photographs if each.name not in faults],
+        rejected=(*capture.rejected, *faults),
+        notes=(*capture.notes, *notes),
+    )
+
+
+def evenly(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count` of them, spread from the first to the last."""
+    return [items[index] for index in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)]

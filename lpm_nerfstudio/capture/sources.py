@@ -27,6 +27,8 @@ class Source:
     upright: bool = True
     mask: str | None = None
     mask_turns: int = 0
+    to_srgb: bool = True
+    """False in runs that were trained before colour profiles were read."""
 
     def to_plain(self) -> dict:
         return asdict(self)
@@ -35,11 +37,11 @@ class Source:
     def from_plain(plain: dict) -> "Source":
         lens = Lens(**plain["lens"] | {"params": tuple(plain["lens"]["params"])})
         pinhole = UndistortedCamera(**plain["pinhole"] | {"turn": tuple(plain["pinhole"]["turn"])})
-        return replace(Source(**plain), lens=lens, pinhole=pinhole)
+        return replace(Source(**{"to_srgb": False} | plain), lens=lens, pinhole=pinhole)
 
     def read_pixels(self, path: Path) -> np.ndarray:
         """Height × width × 3 or 4, in bytes."""
-        image = read_image(path, upright=self.upright)
+        image = read_image(path, upright=self.upright, to_srgb=self.to_srgb)
         if image.size != self.lens.size:
             raise size_contradiction(path, image.size, self.lens.size)
         return self._resample(np.array(reduced(image, self.reduction)))

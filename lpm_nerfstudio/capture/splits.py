@@ -11,20 +11,21 @@ from lpm_nerfstudio.errors import UserError
 HELD_OUT_EVERY = 8
 
 
-def split(photographs: list[Photograph]) -> tuple[list[Photograph], list[Photograph]]:
+def split(capture: Capture) -> tuple[list[Photograph], list[Photograph]]:
     """The capture's own split if that leaves some on both sides, else every eighth. None is ever on both."""
-    named = {
-        name: {i for i, each in enumerate(photographs) if name in each.splits} for name in ("train", "val", "test")
-    }
-    everything = set(range(len(photographs)))
+    photographs = capture.photographs
+    named = {name: {each.name for each in photographs if name in each.splits} for name in ("train", "val", "test")}
+    everything = {each.name for each in photographs}
     # This is how ns-process-data marks its --eval-data.
-    marked = {i for i, each in enumerate(photographs) if PurePosixPath(each.name).name.startswith("frame_eval_")}
+    marked = {name for name in everything if PurePosixPath(name).name.startswith("frame_eval_")}
     held_out = named["test"] or named["val"] or marked or everything - named["train"]
     training = (named["train"] or everything - named["val"]) - held_out
     if not (training and held_out):
-        held_out = set(range(0, len(photographs), HELD_OUT_EVERY))
+        held_out = everything.intersection(sorted(everything.union(capture.rejected))[::HELD_OUT_EVERY])
+        if not 0 < len(held_out) <= len(everything) / 3:
+            held_out = set(sorted(everything)[::HELD_OUT_EVERY])
         training = everything - held_out
-    return [photographs[i] for i in sorted(training)], [photographs[i] for i in sorted(held_out)]
+    return [each for each in photographs if each.name in training], [p for p in photographs if p.name in held_out]
 
 
 def with_checked_times(capture: Capture, max_instants: int | None) -> Capture:

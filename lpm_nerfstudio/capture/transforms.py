@@ -5,6 +5,7 @@ Nerfstudio's three parsers round poses to single precision, and each fails on th
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,14 +14,16 @@ from pathlib import Path
 import numpy as np
 
 from lpm_nerfstudio.capture.checks import check_most_images
-from lpm_nerfstudio.capture.files import Finder, with_slashes
+from lpm_nerfstudio.capture.files import NOT_A_NUMBER, Finder, with_slashes
 from lpm_nerfstudio.capture.images import read_header
 from lpm_nerfstudio.capture.lens import Lens
-from lpm_nerfstudio.capture.point_cloud import read_point_cloud
-from lpm_nerfstudio.capture.scene import OPENCV_TO_OPENGL, Capture, Photograph, note, skipped_note
+from lpm_nerfstudio.capture.point_cloud import with_point_cloud
+from lpm_nerfstudio.capture.scene import OPENCV_TO_OPENGL, Capture, Photograph, note, skipped_note, without
 from lpm_nerfstudio.errors import UserError
 
 SPLITS = ("train", "val", "test")
+BAD_VALUE = (KeyError, ValueError, TypeError, AttributeError, ArithmeticError)
+_STRING_OR_NAN = re.compile(rf'("(?:[^"\\]|\\.)*")|{NOT_A_NUMBER.pattern}', re.IGNORECASE)
 _PERSPECTIVE = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV")
 _CAMERA_TYPES = dict.fromkeys(_PERSPECTIVE, "PERSPECTIVE") | {"OPENCV_FISHEYE": "FISHEYE"}
 
@@ -35,12 +38,15 @@ def read_blender_set(folder: Path, finder: Finder) -> Capture:
             earlier = photographs.get(photograph.path, photograph).splits
             photographs[photograph.path] = replace(photograph, splits=earlier | {split})
     notes = tuple(line for part in parts.values() for line in part.notes)
-    return replace(parts["train"], kind="Blender set", photographs=list(photographs.values()), notes=notes)
+    rejected = tuple(name for part in parts.values() for name in part.rejected)
+    return replace(
+        parts["train"], kind="Blender set", photographs=[*photographs.values()], rejected=rejected, notes=notes
+    )
 
 
 def read_transforms(path: Path, finder: Finder) -> Capture:
     with blaming(path):
-        content = json.loads(path.read_bytes())
+        content = read_json(path)
         frames = content["frames"]
         check_most_images(path, len(frames))
         splits = {
@@ -48,51 +54,61 @@ def read_transforms(path: Path, finder: Finder) -> Capture:
             for split in SPLITS
         }
         photographs: dict[Path, Photograph] = {}
-        absent, repeated = [], []
+        absent, repeated, faults = [], [], {}
         for frame in frames:
             if not (image := finder.listed(path.parent, frame["file_path"])):
                 absent.append(frame["file_path"])
             elif image in photographs:  # It could otherwise be both held out and trained on.
                 repeated.append(frame["file_path"])
             else:
-                photograph = _photograph(path, content | frame, image, finder)
-                photographs[image] = replace(photograph, splits=frozenset(s for s in SPLITS if image in splits[s]))
+                try:
+                    photograph = _photograph(path, content | frame, image, finder)
+                    photographs[image] = replace(photograph, splits=frozenset(s for s in SPLITS if image in splits[s]))
+                except BAD_VALUE as error:
+                    faults[with_slashes(frame["file_path"])] = describe_fault(error)
         notes = skipped_note(absent) + note("Taken as first listed, because they are listed more than once", repeated)
-        capture = Capture(path, "list of cameras", list(photographs.values()), notes=notes)
+        # Polycam's and RealityScan's converters say this way that z is up.
+        up = (0, 0, 1) if content.get("orientation_override") == "none" else None
+        capture = without(Capture(path, "list of cameras", list(photographs.values()), up=up, notes=notes), faults)
         if "applied_transform" in content:
             capture = replace(capture, input_to_world=pose_matrix(content["applied_transform"]))
         return _with_points(capture, content.get("ply_file_path"), finder)
 
 
+def read_json(path: Path) -> dict:
+    """JSON has no NaN, so exporters write it as their language does."""
+    content = path.read_bytes()
+    text = content.decode(json.detect_encoding(content))
+    return json.loads(_STRING_OR_NAN.sub(lambda found: found[1] or "NaN", text))
+
+
 @contextmanager
-def blaming(path: Path, frame: str | None = None) -> Iterator[None]:
-    place = f"the frame {frame} of {path}" if frame else path
+def blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is cut short or not JSON ({error}). Copy it again, or correct it.") from None
-    except KeyError as error:
-        raise UserError(f"There is no {error} in {place}. Add it, or export the cameras again.") from None
-    except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
-        raise UserError(f"Cannot use {place}: {error}. Correct it, or export the cameras again.") from None
+    except BAD_VALUE as error:
+        raise UserError(f"Cannot use {path}: {describe_fault(error)}. Correct it, or export it again.") from None
+
+
+def describe_fault(error: Exception) -> str:
+    return f"there is no {error}" if isinstance(error, KeyError) else f"a value is wrong ({error})"
 
 
 def _photograph(path: Path, frame: dict, image: Path, finder: Finder) -> Photograph:
     """`frame` has the settings of the whole list under its own."""
-    with blaming(path, frame["file_path"]):
-        mask = finder.listed(path.parent, frame["mask_path"]) if frame.get("mask_path") else None
-        if frame.get("mask_path") and not mask:
-            raise UserError(
-                f"{path} names the mask {frame['mask_path']}, which is not there. Add it, or drop the name."
-            )
-        return Photograph(
-            name=with_slashes(frame["file_path"]),
-            path=image,
-            lens=_lens(frame, image),
-            camera_to_world=_without_scale(pose_matrix(frame["transform_matrix"])) @ OPENCV_TO_OPENGL,
-            mask=mask,
-            time=float(frame["time"]) if frame.get("time") is not None else None,
-        )
+    mask = finder.listed(path.parent, frame["mask_path"]) if frame.get("mask_path") else None
+    if frame.get("mask_path") and not mask:
+        raise UserError(f"{path} names the mask {frame['mask_path']}, which is not there. Add it, or drop the name.")
+    return Photograph(
+        name=with_slashes(frame["file_path"]),
+        path=image,
+        lens=_lens(frame, image),
+        camera_to_world=_from_opengl(pose_matrix(frame["transform_matrix"])),
+        mask=mask,
+        time=float(frame["time"]) if frame.get("time") is not None else None,
+    )
 
 
 def pose_matrix(rows: list[list[float]]) -> np.ndarray:
@@ -102,11 +118,11 @@ def pose_matrix(rows: list[list[float]]) -> np.ndarray:
     return np.vstack([matrix[:3], (0, 0, 0, 1)])
 
 
-def _without_scale(pose: np.ndarray) -> np.ndarray:
-    """A camera in a modelling program may have been scaled, which does not change what it sees."""
-    with np.errstate(invalid="ignore"):
+def _from_opengl(pose: np.ndarray) -> np.ndarray:
+    """A camera in a modelling program may also have been scaled, which does not change what it sees."""
+    with np.errstate(all="ignore"):
         pose[:3, :3] /= np.linalg.norm(pose[:3, :3], axis=0)
-    return pose
+        return pose @ OPENCV_TO_OPENGL
 
 
 def _lens(frame: dict, image: Path) -> Lens:
@@ -116,8 +132,12 @@ def _lens(frame: dict, image: Path) -> Lens:
     if not (fx or fy or model == "EQUIRECTANGULAR"):
         raise KeyError("fl_x")
     intrinsics = [fx or fy, fy or fx, float(frame.get("cx", width / 2)), float(frame.get("cy", height / 2))]
+    if model == "FULL_OPENCV" or (model == "OPENCV" and (frame.get("k5") or frame.get("k6"))):
+        terms = [float(frame.get(name, 0)) for name in ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")]
+        return Lens("FULL_OPENCV", width, height, (*intrinsics, *terms))
     distortion = frame.get("distortion_params") or [frame.get(k, 0) for k in ("k1", "k2", "k3", "k4", "p1", "p2")]
-    return Lens.from_nerfstudio(_CAMERA_TYPES.get(model, model), (width, height), intrinsics, [*map(float, distortion)])
+    lens = Lens.from_nerfstudio(_CAMERA_TYPES.get(model, model), (width, height), intrinsics, [*map(float, distortion)])
+    return lens.lit_within(frame.get("fisheye_crop_radius"))
 
 
 def _focal_length(frame: dict, axis: str, pixels: int) -> float:
@@ -133,5 +153,4 @@ def _with_points(capture: Capture, name: str | None, finder: Finder) -> Capture:
         return capture
     if not (path := finder.listed(capture.source.parent, name)):
         return replace(capture, notes=capture.notes + skipped_note([name]))
-    points, colours = read_point_cloud(path)
-    return replace(capture, points=points, colours=colours)
+    return with_point_cloud(capture, path)

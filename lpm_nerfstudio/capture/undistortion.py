@@ -30,6 +30,10 @@ class UndistortedCamera:
     """From this camera's frame to the lens's, as axis times angle."""
 
     @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
+    @property
     def rotation(self) -> np.ndarray:
         return cv2.Rodrigues(np.array(self.turn, float))[0]
 
@@ -76,7 +80,19 @@ def _inscribed_pinhole(lens: Lens) -> UndistortedCamera:
     """Keeps the focal length, and so the detail at the centre."""
     fx, fy = lens.values["fx"], lens.values["fy"]
     left, right, top, bottom = (_reach(lens, axis, sign) for axis in (0, 1) for sign in (-1, 1))
+    if lens.image_circle:
+        left, right, top, bottom = np.multiply(
+            (left, right, top, bottom), _lit_share(lens, left, right, top, bottom)
+        ).tolist()
     return UndistortedCamera(int((left + right) * fx), int((top + bottom) * fy), fx, fy, left * fx, top * fy)
+
+
+def _lit_share(lens: Lens, left: float, right: float, top: float, bottom: float) -> float:
+    """By how much a view must shrink for its corners to lie within the lens's image circle."""
+    shares = np.linspace(0.01, 1, 100)
+    corners = [(x * share, y * share, 1) for share in shares for x in (-left, right) for y in (-top, bottom)]
+    radii = np.linalg.norm(lens.camera.img_from_cam(np.array(corners)) - np.divide(lens.size, 2), axis=1)
+    return shares[radii.reshape(-1, 4).max(1) <= (lens.image_circle or 1) * max(lens.size)].max(initial=0)
 
 
 def _reach(lens: Lens, axis: int, sign: int) -> float:

@@ -10,15 +10,16 @@ import cv2
 import numpy as np
 import torch
 from av.codec.context import ThreadType
+from PIL import Image
 
+from lpm_nerfstudio.capture import colour
 from lpm_nerfstudio.capture.checks import check_pixels
 from lpm_nerfstudio.capture.files import file_digest, key_of
 from lpm_nerfstudio.capture.progress import shown
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.store import cached
 
-VIDEO_SUFFIXES = {".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".m2ts", ".mpg", ".mpeg", ".wmv", ".3gp"}
-VERSION = 2
+VERSION = 3
 """Raise it when the same video would give other frames."""
 
 STRIDE = 0.03
@@ -38,11 +39,19 @@ class Video:
     """0 if the file does not say."""
 
 
+@dataclass(frozen=True)
+class Encoding:
+    pixel_aspect: float
+    """The width of a pixel over its height, which camcorders do not keep at 1."""
+    primaries: int
+    transfer: int
+
+
 def describe_video(video: Path) -> Video:
-    with _opened(video, threads=1) as (stream, pixel_aspect):
+    with _opened(video, threads=1) as (stream, encoding):
         if (frame := next(stream.container.decode(stream), None)) is None:  # type: ignore[attr-defined]
             raise _unreadable(video, "it has no frames")
-        size = round(frame.width * pixel_aspect), frame.height
+        size = round(frame.width * encoding.pixel_aspect), frame.height
         return Video(size[::-1] if frame.rotation % 180 else size, stream.frames)
 
 
@@ -69,11 +78,14 @@ def _extract(video: Path, folder: Path) -> None:
         raise UserError(
             f"Nothing moves in {video}, so it tells nothing about depth. Film while walking round the subject."
         )
-    for number, (frame, pixel_aspect) in enumerate(_watched(video, "Taking frames")):
+    for number, (frame, encoding) in enumerate(_watched(video, "Taking frames")):
         if number in chosen:
-            square = frame.to_image().resize((round(frame.width * pixel_aspect), frame.height))
-            upright = square.rotate(frame.rotation, expand=True)
-            upright.save(folder / f"{number:07}.jpg", quality=97, subsampling=0)
+            square = frame.to_image().resize((round(frame.width * encoding.pixel_aspect), frame.height))
+            save_frame(square.rotate(frame.rotation, expand=True), encoding, folder / f"{number:07}.jpg")
+
+
+def save_frame(image: Image.Image, encoding: Encoding, path: Path) -> None:
+    colour.from_tags(image, encoding.primaries, encoding.transfer).save(path, quality=97, subsampling=0)
 
 
 def _survey(video: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -96,19 +108,18 @@ def _survey(video: Path) -> tuple[np.ndarray, np.ndarray]:
     return travelled, sharpness
 
 
-def _watched(video: Path, title: str) -> Iterator[tuple[av.VideoFrame, float]]:
+def _watched(video: Path, title: str) -> Iterator[tuple[av.VideoFrame, Encoding]]:
     return shown(decoded(video, torch.get_num_threads()), title, describe_video(video).frames or None)
 
 
-def decoded(video: Path, threads: int) -> Iterator[tuple[av.VideoFrame, float]]:
-    """Each frame, and the width of its pixels over their height, which camcorders do not keep at 1."""
-    with _opened(video, threads) as (stream, pixel_aspect):
+def decoded(video: Path, threads: int) -> Iterator[tuple[av.VideoFrame, Encoding]]:
+    with _opened(video, threads) as (stream, encoding):
         for frame in stream.container.decode(stream):  # type: ignore[attr-defined]
-            yield frame, pixel_aspect
+            yield frame, encoding
 
 
 @contextmanager
-def _opened(video: Path, threads: int) -> Iterator[tuple[av.VideoStream, float]]:
+def _opened(video: Path, threads: int) -> Iterator[tuple[av.VideoStream, Encoding]]:
     try:
         with av.open(video) as container:
             if not (stream := container.streams.best("video")):
@@ -118,7 +129,7 @@ def _opened(video: Path, threads: int) -> Iterator[tuple[av.VideoStream, float]]
             pixel_aspect = float(stream.sample_aspect_ratio or 1)
             check_pixels(video, round(codec.width * max(1, pixel_aspect)), codec.height)
             codec.thread_type, codec.thread_count = ThreadType.AUTO, threads
-            yield stream, pixel_aspect
+            yield stream, Encoding(pixel_aspect, int(codec.color_primaries), int(codec.color_trc))
     except av.FFmpegError as error:
         raise _unreadable(video, str(error.strerror)) from None
 

@@ -11,19 +11,19 @@ from pathlib import Path
 
 import numpy as np
 
-from lpm_nerfstudio.capture.checks import MAX_IMAGES, check_capture, check_count
+from lpm_nerfstudio.capture.checks import MAX_IMAGES, check_count, with_valid_cameras
 from lpm_nerfstudio.capture.files import file_digest, key_of, visible
-from lpm_nerfstudio.capture.images import read_header, same_shape, size_contradiction
+from lpm_nerfstudio.capture.images import VIDEO_SUFFIXES, read_header, same_shape, size_contradiction
 from lpm_nerfstudio.capture.lens import Lens
 from lpm_nerfstudio.capture.progress import in_parallel
 from lpm_nerfstudio.capture.scene import Capture, Photograph, note
 from lpm_nerfstudio.capture.sources import automatic_reduction
-from lpm_nerfstudio.capture.video import VIDEO_SUFFIXES, decoded, describe_video
+from lpm_nerfstudio.capture.video import decoded, describe_video, save_frame
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.store import cached
 
 POSES = "poses_bounds.npy"
-VERSION = 1
+VERSION = 2
 """Raise it when the same videos would give other frames."""
 _FEWEST_CAMERAS = 3
 
@@ -42,7 +42,8 @@ def has_a_video_for_each_pose(folder: Path) -> bool:
 
 def read_video_rig(folder: Path, downscale_factor: int | None, most_frames: int | None) -> Capture:
     """The first camera is held out. A frame's time is its number."""
-    cameras = _cameras(folder)
+    rig = _cameras(folder)
+    cameras = rig.photographs
     reduction = downscale_factor or automatic_reduction(cameras[0].lens)
     frames = rig_frames(folder, reduction, most_frames)
     files = [visible(frames / camera.name) for camera in cameras]
@@ -58,7 +59,7 @@ def read_video_rig(folder: Path, downscale_factor: int | None, most_frames: int 
         folder,
         f"rig of {len(cameras)} videos",
         photographs,
-        notes=note("Shorter than the others, and taken to start with them", short),
+        notes=rig.notes + note("Shorter than the others, and taken to start with them", short),
         rig_settings=(reduction, most_frames),
     )
 
@@ -86,7 +87,7 @@ def _videos(folder: Path) -> list[Path]:
     return sorted(videos, key=lambda path: re.sub(r"[0-9]+", lambda number: number[0].zfill(20), path.stem.lower()))
 
 
-def _cameras(folder: Path) -> list[Photograph]:
+def _cameras(folder: Path) -> Capture:
     """One for each video, checked before any is decoded."""
     videos, matrices = _videos(folder), _read_poses(folder / POSES)
     if len(videos) != len(matrices):
@@ -100,11 +101,12 @@ def _cameras(folder: Path) -> list[Photograph]:
     for video, matrix in zip(videos, matrices, strict=True):
         down, right, back, centre, (height, width, focal) = matrix.T
         pose = np.vstack([np.column_stack([right, down, -back, centre]), (0, 0, 0, 1)])
+        width, height = np.nan_to_num([width, height], posinf=0, neginf=0)
         lens = Lens("PINHOLE", round(width), round(height), tuple(map(float, (focal, focal, width / 2, height / 2))))
-        split = "train" if cameras else "test"
-        cameras.append(Photograph(video.stem, video, lens, pose, splits=frozenset({split})))
-    check_capture(Capture(folder / POSES, "rig", cameras))
-    return [_fitted(camera) for camera in cameras]
+        cameras.append(Photograph(video.stem, video, lens, pose, splits=frozenset({"train"})))
+    rig = with_valid_cameras(Capture(folder / POSES, "rig", cameras))
+    first, *others = map(_fitted, rig.photographs)
+    return replace(rig, photographs=[replace(first, splits=frozenset({"test"})), *others])
 
 
 def _fitted(camera: Photograph) -> Photograph:
@@ -118,8 +120,8 @@ def _read_poses(path: Path) -> np.ndarray:
     """For each camera 3 × 5: its axes down, right and back, its centre, and its height, width and focal length."""
     try:
         rows = np.asarray(np.load(path), float)
-        if rows.shape[1:] != (17,) or not np.isfinite(rows[:, :15]).all():
-            raise ValueError("a row is not 17 finite numbers")
+        if rows.shape[1:] != (17,):
+            raise ValueError("a row is not 17 numbers")
     except (EOFError, TypeError, ValueError) as error:
         raise UserError(f"{path} is cut short or not LLFF's poses ({error}). Copy it again.") from None
     return rows[:, :15].reshape(-1, 3, 5)
@@ -127,7 +129,9 @@ def _read_poses(path: Path) -> np.ndarray:
 
 def _extract(video: Path, folder: Path, reduction: int, most_frames: int | None) -> None:
     folder.mkdir()
-    for number, (frame, pixel_aspect) in enumerate(islice(decoded(video, threads=1), most_frames or MAX_IMAGES)):
-        width, height = (max(1, side // reduction) for side in (round(frame.width * pixel_aspect), frame.height))
+    for number, (frame, encoding) in enumerate(islice(decoded(video, threads=1), most_frames or MAX_IMAGES)):
+        width, height = (
+            max(1, side // reduction) for side in (round(frame.width * encoding.pixel_aspect), frame.height)
+        )
         image = frame.to_image(width=width, height=height, interpolation="AREA").rotate(frame.rotation, expand=True)
-        image.save(folder / f"{number:05}.jpg", quality=97, subsampling=0)
+        save_frame(image, encoding, folder / f"{number:05}.jpg")

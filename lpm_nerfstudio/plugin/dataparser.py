@@ -12,6 +12,8 @@ from lpm_nerfstudio.capture.lens import LensKind
 from lpm_nerfstudio.errors import UserError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from lpm_nerfstudio.capture.scene import Capture
 
 
@@ -31,6 +33,8 @@ class CaptureParserConfig(DataParserConfig):
     """What took the photographs or video, if they come without poses. Naming a fisheye saves time."""
     max_instants: int | None = None
     """Of a capture with times, reads only the first so many instants."""
+    check_masks: bool = True
+    """Stops if the masks look inverted. False trains with them as they are."""
 
 
 class CaptureParser(DataParser):
@@ -50,7 +54,7 @@ class CaptureParser(DataParser):
             if value is not None and value < 1:
                 raise UserError(f"{flag} is {value}. It must be 1 or more.")
         data = config.data.expanduser().absolute()
-        capture = open_capture(data, config.downscale_factor, config.lens, config.max_instants)
+        capture = open_capture(data, config.downscale_factor, config.lens, config.max_instants, config.check_masks)
         instants = len({photograph.time for photograph in capture.photographs})
         images = f"{len(capture.photographs)} images" + f" of {instants} instants" * (instants > 1)
         print(f"{capture.source}: {capture.kind}, {images}, {len(capture.points):,} points")
@@ -58,15 +62,25 @@ class CaptureParser(DataParser):
             print(note)
         return capture
 
+    @cached_property
+    def frame(self) -> "tuple[np.ndarray, float]":
+        from lpm_nerfstudio.capture.frame import normalisation
+
+        return normalisation(self.capture)
+
     def _generate_dataparser_outputs(self, split: str = "train", **kwargs: object) -> DataparserOutputs:
         from lpm_nerfstudio.capture import splits
+        from lpm_nerfstudio.capture.scene import note
         from lpm_nerfstudio.plugin.capture_outputs import outputs_of
 
         photographs = self.capture.photographs
         if self.config.eval_mode != "all":
-            training, held_out = splits.split(photographs)
+            training, held_out = splits.split(self.capture)
+            unused = {each.name for each in photographs} - {each.name for each in training + held_out}
+            if split == "train" and unused:
+                print(*note("Left out, because the capture's split neither trains nor tests on them", sorted(unused)))
             photographs = training if split == "train" else held_out
-        return outputs_of(self.capture, photographs, self.config.downscale_factor)
+        return outputs_of(self.capture, photographs, self.config.downscale_factor, self.frame)
 
 
 specification = DataParserSpecification(config=CaptureParserConfig(), description=CaptureParserConfig.__doc__)

@@ -48,6 +48,21 @@ class PinholeDataset(InputDataset):
         return np.array(image.resize(size, Image.Resampling.BILINEAR, (0, 0, right, bottom)))
 
 
+def with_frames_restored(paths: list[Path], metadata: dict) -> list[Path]:
+    """The images of a stored run, with the frames that the cache has lost taken from their videos again."""
+    from lpm_nerfstudio.capture.video import frames_of
+    from lpm_nerfstudio.capture.video_rig import is_video_rig, rig_frames
+
+    if (rig := metadata.get("rig")) and is_video_rig(Path(rig["path"])):
+        folder = rig_frames(Path(rig["path"]), *rig["settings"])
+        return [folder / path.parent.name / path.name for path in paths]
+    # The first release took one video only.
+    videos = metadata.get("videos") or [metadata.get("video", {}).get("path")] * len(paths)
+    lost = {video for video, path in zip(videos, paths, strict=True) if video and not path.exists()}
+    folders = {video: frames_of(Path(video))[0] for video in lost if Path(video).is_file()}
+    return [folders.get(video, path.parent) / path.name for video, path in zip(videos, paths, strict=True)]
+
+
 def pinhole_cameras(poses: np.ndarray, pinholes: list[UndistortedCamera], times: Tensor | None) -> Cameras:
     """From the 3 × 4 camera-to-world matrices of the pinholes' lenses, in OpenCV's convention."""
     turned = poses.copy()
@@ -63,7 +78,9 @@ def _through_pinholes(outputs: DataparserOutputs) -> DataparserOutputs:
         return replace(outputs, metadata={**outputs.metadata, "sources": []})
     indices, sources = [], []
     for index, path in enumerate(outputs.image_filenames):
-        lens = _lens(outputs.cameras[index], path)
+        lens = _lens(outputs.cameras[index], path).lit_within(
+            (outputs.cameras.metadata or {}).get("fisheye_crop_radius")
+        )
         mask = str(outputs.mask_filenames[index]) if outputs.mask_filenames else None
         # Nerfstudio ignores EXIF's rotation. So do we here, unless the camera fits only the upright image.
         upright = read_header(path).stored_size != lens.size

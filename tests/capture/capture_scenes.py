@@ -123,8 +123,8 @@ def save_turned(path, pixels, turns):
 
 
 def save_model(folder, taken, text=False, shift=(0, 0, 0)):
-    """Written by pycolmap. Ids run against the names, and each image sees 20 points of its own."""
-    model, cameras = pycolmap.Reconstruction(), {}
+    """Written by pycolmap. Ids run against the names, and each image has 20 points, which the next may see too."""
+    model, cameras, earlier = pycolmap.Reconstruction(), {}, {}
     for number, shot in enumerate(reversed(taken), 1):
         optics = shot.optics
         if optics not in cameras:
@@ -132,11 +132,21 @@ def save_model(folder, taken, text=False, shift=(0, 0, 0)):
             model.add_camera_with_trivial_rig(pycolmap.Camera(camera_id=cameras[optics], **vars(optics)))
         pixels = np.random.default_rng(number).uniform(0.3, 0.7, (20, 2)) * (optics.width, optics.height)
         points = trace(shot.pose[:3, 3], optics.rays(pixels) @ shot.pose[:3, :3].T)
-        image = pycolmap.Image(shot.name, pixels, cameras[optics], number)
+        shared = {}
+        for point_id, point in earlier.items():
+            pixel = model.camera(cameras[optics]).img_from_cam((point - shot.pose[:3, 3]) @ shot.pose[:3, :3])
+            is_hidden = not np.allclose(trace(shot.pose[:3, 3], point - shot.pose[:3, 3]), point)
+            if pixel is not None and not is_hidden and np.abs(pixel / (optics.width, optics.height) - 0.5).max() < 0.4:
+                shared[point_id] = pixel
+        image = pycolmap.Image(shot.name, np.vstack([pixels, *shared.values()]), cameras[optics], number)
         placed = np.column_stack([shot.pose[:3, :3], shot.pose[:3, 3] + shift])
         model.add_image_with_trivial_frame(image, pycolmap.Rigid3d(placed).inverse())
-        for index, (point, rgb) in enumerate(zip(points, colour(points[None])[0], strict=True)):
-            model.add_point3D(point + shift, pycolmap.Track([pycolmap.TrackElement(number, index)]), rgb)
+        for index, point_id in enumerate(shared, len(pixels)):
+            model.add_observation(point_id, pycolmap.TrackElement(number, index))
+        earlier = {
+            model.add_point3D(point + shift, pycolmap.Track([pycolmap.TrackElement(number, index)]), rgb): point
+            for index, (point, rgb) in enumerate(zip(points, colour(points[None])[0], strict=True))
+        }
     folder.mkdir(parents=True, exist_ok=True)
     (model.write_text if text else model.write_binary)(folder)
     return folder

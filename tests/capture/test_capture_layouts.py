@@ -249,7 +249,8 @@ def test_nerfstudios_own_parsers_read_the_same_cameras(tmp_path):
     content = camera_list(taken)
     content |= {key: value for key, value in content["frames"][0].items() if isinstance(value, int | float)}
     ours = load(save_project(listed(tmp_path, content, taken=taken), taken))
-    theirs = PinholeDataset(NerfstudioDataParserConfig(data=tmp_path, eval_mode="all").setup().get_dataparser_outputs())
+    config = NerfstudioDataParserConfig(data=tmp_path, eval_mode="all", orientation_method="vertical")
+    theirs = PinholeDataset(config.setup().get_dataparser_outputs())
     assert_same_cameras(ours, theirs)
     np.testing.assert_array_equal(ours.get_numpy_image(4), theirs.get_numpy_image(4))
 

@@ -59,7 +59,7 @@ def test_a_folder_with_a_video_becomes_a_capture(tmp_path):
     taken = scenes.shots(7, scenes.pinhole(180, 240, 190), detail=3, degrees=40)
     film(tmp_path / "my clip é.MP4", [shot.pixels for shot in taken], 90)
     before, capture = contents(tmp_path), open_capture(tmp_path)
-    assert capture.video_frames == tuple(range(7))
+    assert [int(photograph.path.stem) for photograph in capture.photographs] == list(range(7))
     assert capture.photographs[0].lens.size == (180, 240)
     found, true = [p.camera_to_world[:3, 3] for p in capture.photographs], [shot.pose[:3, 3] for shot in taken]
     assert scenes.centre_error(found, true) < 0.03
@@ -72,7 +72,7 @@ def test_videos_that_cannot_be_used(tmp_path):
         path = film(tmp_path / "cut.mp4", pan(range(40)), movflags=index_first)
         path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
         assert_refused(path, path, "cut short")
-    assert_refused(tmp_path, "2 videos")
+    assert_refused(tmp_path, "0 usable images", "cut.mp4 is cut short", "Nothing moves")
 
 
 def test_wide_pixels_are_made_square(tmp_path):

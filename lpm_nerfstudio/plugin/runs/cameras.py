@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lpm_nerfstudio.cache import cache_folder
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
-from lpm_nerfstudio.plugin.dataset import PinholeDataset
+from lpm_nerfstudio.plugin.dataset import PinholeDataset, with_frames_restored
 from lpm_nerfstudio.plugin.runs.files import CAMERAS, mapped, read_tensors, write_tensors
 from lpm_nerfstudio.views import Tracks
 
@@ -127,18 +127,9 @@ class StoredDataset(PinholeDataset):
     @cached_property
     def problem(self) -> str | None:
         """Why the photographs cannot be used."""
-        capture, video = self._capture, self.metadata.get("video")
-        if video and Path(video["path"]).is_file() and self.missing_photographs():
-            from lpm_nerfstudio.capture.video import frames_of
-
-            folder, _ = frames_of(Path(video["path"]))  # a temporary one, if the cache cannot be written
-            self.image_filenames[:] = [folder / path.name for path in self.image_filenames]
-        if (rig := self.metadata.get("rig")) and self.missing_photographs():
-            from lpm_nerfstudio.capture.video_rig import is_video_rig, rig_frames
-
-            if is_video_rig(Path(rig["path"])):
-                folder = rig_frames(Path(rig["path"]), *rig["settings"])
-                self.image_filenames[:] = [folder / path.parent.name / path.name for path in self.image_filenames]
+        capture = self._capture
+        if self.missing_photographs():
+            self.image_filenames[:] = with_frames_restored(self.image_filenames, self.metadata)
         if missing := self.missing_photographs():
             return f"This needs the run's photographs, and {missing[0] if capture.exists() else capture} is not there."
         sizes = zip(self.image_filenames, self.metadata["file_sizes"], strict=True)
