@@ -6,6 +6,7 @@ from nerfstudio.plugins.types import MethodSpecification
 
 from lpm_nerfstudio.density.config import LpmConfig
 from lpm_nerfstudio.hosts.config import MipConfig, PixelConfig, SpacetimeConfig, SurfelConfig
+from lpm_nerfstudio.photographs.config import PhotographsConfig
 from lpm_nerfstudio.plugin.flags import with_help
 from lpm_nerfstudio.plugin.model_config import AnnealConfig, DecayConfig, FusedAdamConfig, LpmModelConfig
 from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig, LpmPipelineConfig, LpmTrainerConfig
@@ -38,7 +39,10 @@ def annealed_optimizers() -> dict:
 
 def best_model() -> LpmModelConfig:
     lpm = LpmConfig(seed=True, anchor_weight=0.2, views_per_round=4, most_densified=0.02, reset_views=1)
-    return LpmModelConfig(strategy="sampled", lpm=lpm, ssim_lambda=0.3, harmonic_decay=1.2, max_angular_size=0.3)
+    photographs = PhotographsConfig(exposure=True, passers_by=True, blur=True, poses=True)
+    return LpmModelConfig(
+        strategy="sampled", lpm=lpm, photographs=photographs, ssim_lambda=0.3, harmonic_decay=1.2, max_angular_size=0.3
+    )
 
 
 def method(name: str, description: str, model: LpmModelConfig, optimizers: dict) -> MethodSpecification:

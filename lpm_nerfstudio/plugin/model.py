@@ -15,6 +15,8 @@ from lpm_nerfstudio.density.lpm import Lpm
 from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size
 from lpm_nerfstudio.density.seeding import has_points, initial_gaussians
+from lpm_nerfstudio.photographs.cells import Shot
+from lpm_nerfstudio.photographs.corrections import Corrections
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views, world_to_camera
 from lpm_nerfstudio.plugin.model_config import LpmModelConfig
 from lpm_nerfstudio.plugin.pyramid import Pyramid, as_floats
@@ -40,6 +42,7 @@ class LpmModel(SplatfactoModel):
         self.gauss_params = torch.nn.ParameterDict()
         self._seed(self.seed_points, "cpu")
         self.camera_optimizer = config.camera_optimizer.setup(num_cameras=self.num_train_data, device="cpu")
+        self.corrections = Corrections(config.photographs, self.num_train_data)
         if config.use_bilateral_grid:
             self.bil_grids = BilateralGrid(self.num_train_data, *config.grid_shape)
         is_random = config.background_color == "random"
@@ -177,13 +180,8 @@ class LpmModel(SplatfactoModel):
         """`rasterise`, by this run's host and with its near plane."""
         return self.host.draw(gaussians, *camera, near_plane=self.near_plane, **options)
 
-    def get_outputs(self, camera: Any) -> dict[str, Any]:
-        pinhole, background = self._pinhole(camera), self._get_background_color()
-        if self.training:
-            self.info: dict[str, Any] = {}  # so that the last step's memory can be used again
-        shows_depth = self.config.output_depth_during_training or not self.training
-        gaussians = self._gaussians(pinhole.time)
-        rendering = self.draw(
+    def _render(self, gaussians: Gaussians, pinhole: Pinhole, background: Tensor, with_depth: bool) -> Rendering:
+        return self.draw(
             gaussians,
             pinhole.world_to_camera,
             pinhole.intrinsics,
@@ -192,8 +190,23 @@ class LpmModel(SplatfactoModel):
             background=background,
             sh_degree=min(self.step // (self.config.sh_degree_interval or 1), self.config.sh_degree),
             antialiased=self.config.rasterize_mode == "antialiased",
-            with_depth=shows_depth or self._is_anchored or self.host.needs_depth(self.step),
+            with_depth=with_depth,
         )
+
+    def shot(self, pinhole: Pinhole, batch: dict) -> Shot:
+        """A training view for a survey of the photographs, at the resolution now being trained."""
+        grey, pinhole = self.shs_0.new_full((3,), 0.5), pinhole.reduced(self._get_downscale_factor())
+        rendering = self._render(self._gaussians(pinhole.time), pinhole, grey, with_depth=True)
+        return Shot.of(self._reduced(batch, "image"), self._mask(batch), rendering)
+
+    def get_outputs(self, camera: Any) -> dict[str, Any]:
+        pinhole, background = self._pinhole(camera), self._get_background_color()
+        if self.training:
+            self.info: dict[str, Any] = {}  # so that the last step's memory can be used again
+        shows_depth = self.config.output_depth_during_training or not self.training
+        gaussians = self._gaussians(pinhole.time)
+        with_depth = shows_depth or self._is_anchored or self.host.needs_depth(self.step)
+        rendering = self._render(gaussians, pinhole, background, with_depth)
         colour = rendering.colour
         if self.training:  # the viewer renders between steps, and must leave these alone
             self.info, self._trained_view = rendering.info, pinhole
@@ -221,8 +234,15 @@ class LpmModel(SplatfactoModel):
     def _mask(self, batch: dict) -> Tensor | None:
         return self._reduced(batch, "mask") if "mask" in batch else None
 
-    def _photograph(self, outputs: dict, batch: dict) -> Tensor:
-        return self.composite_with_background(self._reduced(batch, "image"), outputs["background"])
+    def _compared(self, outputs: dict, batch: dict) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The rendering and the photograph, made alike in all but the scene, and the pixels that count."""
+        view, background, mask = batch["image_idx"], outputs["background"], self._mask(batch)
+        rendered, photograph = outputs["rgb"], self._reduced(batch, "image")
+        if self.training:
+            rendered, photograph, mask = self.corrections.correct(view, rendered, photograph, mask)
+        elif self.config.photographs.exposure:
+            rendered = self.corrections.held_out_exposure(view).apply(rendered, outputs["accumulation"], background)
+        return rendered, self.composite_with_background(photograph, background), mask
 
     @torch.no_grad()
     def get_metrics_dict(self, outputs: dict, batch: dict) -> dict[str, Any]:
@@ -230,13 +250,12 @@ class LpmModel(SplatfactoModel):
         metrics["gaussian_budget"] = self.strategy.budget(self.strategy_state)
         metrics |= {f"lpm_{name}": count for name, count in self.strategy_state["last_round"].items()}
         if not self.training or self.step % _STEPS_PER_PSNR == 0:
-            metrics["psnr"] = psnr(outputs["rgb"], self._photograph(outputs, batch))
+            metrics["psnr"] = psnr(*self._compared(outputs, batch)[:2])
             self.camera_optimizer.get_metrics_dict(metrics)
         return metrics
 
     def get_loss_dict(self, outputs: dict, batch: dict, metrics_dict: dict | None = None) -> dict[str, Tensor]:
-        rendered, photograph = outputs["rgb"], self._photograph(outputs, batch)
-        mask = self._mask(batch)
+        rendered, photograph, mask = self._compared(outputs, batch)
         if self.training:
             view = batch["image_idx"], self._trained_view.world_to_camera, self._trained_view.intrinsics
             self.strategy.observe(self.strategy_state, self.step, *view, rendered, photograph, mask)
@@ -259,8 +278,7 @@ class LpmModel(SplatfactoModel):
         return losses
 
     def get_image_metrics_and_images(self, outputs: dict, batch: dict) -> tuple[dict[str, float], dict[str, Tensor]]:
-        rendered, photograph = outputs["rgb"], self._photograph(outputs, batch)
-        mask = self._mask(batch)
+        rendered, photograph, mask = self._compared(outputs, batch)
         scores = image_scores(rendered, photograph, mask)
         if self.config.color_corrected_metrics:
             corrected = image_scores(color_correct(rendered, photograph), photograph, mask)

@@ -17,6 +17,7 @@ from lpm_nerfstudio import schedule
 from lpm_nerfstudio.density.config import LpmConfig
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.hosts.config import HostConfig
+from lpm_nerfstudio.photographs.config import PhotographsConfig
 
 if TYPE_CHECKING:
     from lpm_nerfstudio.density.growth import GrowthRule
@@ -52,6 +53,8 @@ class LpmModelConfig(SplatfactoModelConfig):
     """How Gaussians become an image."""
     lpm: LpmConfig = field(default_factory=LpmConfig)
     """How error is traced to zones, and what is done there."""
+    photographs: PhotographsConfig = field(default_factory=PhotographsConfig)
+    """Which faults of single photographs are kept out of the scene."""
     strategy: Literal["default", "mcmc", "sampled"] = "default"
     """The growth rule: Splatfacto's threshold, gsplat's MCMC, or splits sampled by gradient."""
     max_gs_num: int | None = None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from nerfstudio.cameras.cameras import Cameras
+from nerfstudio.engine.callbacks import TrainingCallback, TrainingCallbackAttributes, TrainingCallbackLocation
 from nerfstudio.pipelines.base_pipeline import VanillaPipeline
 from torch import Tensor
 
@@ -12,6 +13,8 @@ from lpm_nerfstudio.density.population import finite_rows
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.health import require_gsplat
 from lpm_nerfstudio.hosts.near_plane import near_plane
+from lpm_nerfstudio.photographs.findings import Finding
+from lpm_nerfstudio.plugin import corrections
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
 from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
 from lpm_nerfstudio.plugin.model import LpmModel
@@ -32,7 +35,21 @@ class LpmPipeline(VanillaPipeline):
         self.datamanager.includes_time = self.moves  # which gives the viewer its slider
         if self.moves:
             self.datamanager.require_times()
+        corrections.prepare(self)
         self.model.near_plane = near_plane(to_views(self.datamanager.train_dataset.cameras))
+
+    def get_training_callbacks(self, attributes: TrainingCallbackAttributes) -> list[TrainingCallback]:
+        def survey(step: int) -> None:
+            assert attributes.trainer is not None
+            corrections.survey_if_due(self, step, attributes.trainer.config.max_num_iterations)
+
+        before = TrainingCallbackLocation.BEFORE_TRAIN_ITERATION
+        return [*super().get_training_callbacks(attributes), TrainingCallback([before], survey)]
+
+    def findings(self) -> list[Finding]:
+        """What has been corrected in each training view."""
+        dataset = self.datamanager.train_dataset
+        return self.model.corrections.findings(to_views(dataset.cameras), dataset.metadata.get("poses_moved"))
 
     @exit_on_user_error()
     def load_pipeline(self, loaded_state: dict[str, Tensor], step: int) -> None:

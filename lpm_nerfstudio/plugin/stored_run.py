@@ -83,9 +83,13 @@ class StoredRun:
     @property
     def scored(self) -> PosedImages:
         """The held-out views that `gaussians` can be compared with."""
+        return self.held_out.only(self._scored_indices)
+
+    @property
+    def _scored_indices(self) -> list[int]:
         if self.time is None or (times := self.held_out.views.times) is None:
-            return self.held_out
-        return self.held_out.only(((times - self.time).abs() < _SAME_INSTANT).nonzero()[:, 0].tolist())
+            return list(range(len(self.held_out)))
+        return ((times - self.time).abs() < _SAME_INSTANT).nonzero()[:, 0].tolist()
 
     @property
     def holds_out(self) -> bool:
@@ -93,7 +97,8 @@ class StoredRun:
         return set(self.held_out.paths).isdisjoint(self.training.paths)
 
     def expose(self, rendered: Image, training_view: int) -> Image:
-        """Gives a rendering the exposure that training learnt for a view."""
+        """Gives a rendering the exposure and blur that training found in a view."""
+        rendered = self.model.corrections.as_photographed(training_view, rendered)
         if not self.model.config.use_bilateral_grid:
             return rendered
         return self.model._apply_bilateral_grid(rendered[None], training_view, *rendered.shape[:2])[0]
@@ -108,9 +113,12 @@ class StoredRun:
     def scores(self, gaussians: Gaussians, *, by_host: bool = False) -> dict[str, float]:
         """As a viewer would draw a file of them or, `by_host`, as `ns-eval` would if they were the run's."""
         images = self.scored if by_host else replace(self.scored, rasterise=rasterise)
-        return mean_scores(
-            [image_scores(images.draw(gaussians, i).colour, *images.photograph(i)) for i in range(len(images))]
-        )
+        per_view = []
+        for index, view in enumerate(self._scored_indices):
+            drawn, exposure = images.draw(gaussians, index), self.model.corrections.held_out_exposure(view)
+            rendered = exposure.apply(drawn.colour, drawn.alpha, images.background)
+            per_view.append(image_scores(rendered, *images.photograph(index)))
+        return mean_scores(per_view)
 
     def _images(self, dataset: InputDataset, cache: str, views: Views) -> PosedImages:
         def read(index: int) -> Photograph:

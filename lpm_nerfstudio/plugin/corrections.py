@@ -1,0 +1,74 @@
+"""Connects `photographs` to a pipeline: its cameras, its photographs and its training loop."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from nerfstudio.cameras.cameras import Cameras
+
+from lpm_nerfstudio.photographs.corrections import survey_steps
+from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
+from lpm_nerfstudio.plugin.photographs import photograph_of
+from lpm_nerfstudio.plugin.runs.cameras import StoredParser
+from lpm_nerfstudio.views import Views
+
+if TYPE_CHECKING:
+    from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
+    from lpm_nerfstudio.plugin.pipeline import LpmPipeline
+
+
+def prepare(pipeline: "LpmPipeline") -> None:
+    """Adjusts inexact cameras, unless they are a stored run's, and tells the model which views are held out."""
+    data, config = pipeline.datamanager, pipeline.model.config
+    if config.photographs.poses and config.lpm.enabled and not isinstance(data.dataparser, StoredParser):
+        _adjust_cameras(data)
+    datasets = data.train_dataset, data.eval_dataset
+    training, held_out = (to_views(each.cameras) for each in datasets)
+    first, second = (torch.tensor(each.metadata.get("exposures", [torch.nan] * len(each))) for each in datasets)
+    pipeline.model.corrections.use_held_out(training, held_out, (first, second))
+
+
+@torch.no_grad()
+def survey_if_due(pipeline: "LpmPipeline", step: int, run_length: int) -> None:
+    """Every rank surveys for itself, from the same Gaussians."""
+    model, photographs = pipeline.model, pipeline.datamanager.cached_train
+    if not (model.corrections.needs_surveys and step in survey_steps(run_length, len(photographs))):
+        return
+    views = pipeline.training_views()
+    model.corrections.survey(views, lambda i: model.shot(Pinhole.of_view(views[i], model.device), photographs[i]))
+
+
+def _adjust_cameras(data: "LpmDatamanager") -> None:
+    from lpm_nerfstudio.photographs.poses import adjust
+    from lpm_nerfstudio.photographs.tracks import find_tracks
+
+    views, metadata = to_views(data.train_dataset.cameras), data.train_dataparser_outputs.metadata
+    if views.times is not None or len(views) < 3:  # What moves is at no one place.
+        return
+    tracks = given = metadata.get("tracks")
+    if given is None:
+        tracks = find_tracks(views, lambda i: photograph_of(data.cached_train[i]), metadata.get("points3D_xyz"))
+    if tracks is None or (adjustment := adjust(views, tracks)) is None:
+        return
+    before, after = adjustment.errors
+    print(f"Adjusted the cameras, which were inexact: features were {before:.1f} px off, and are now {after:.1f}.")
+    held_out = to_views(data.eval_dataset.cameras)
+    for dataset, old, new in (
+        (data.train_dataset, views, adjustment.after),
+        (data.eval_dataset, held_out, adjustment.carried(held_out)),
+    ):
+        for cameras in dataset.cameras, dataset._dataparser_outputs.cameras:  # The run stores the second.
+            _move(cameras, old, new)
+    found: dict = {"poses_moved": adjustment.moved.tolist()}
+    if given is not None:
+        zooms = adjustment.after.focal_lengths / views.focal_lengths
+        found["tracks"] = replace(given, points=given.points / zooms[given.views])
+    for each in metadata, data.train_dataset.metadata, data.train_dataset._dataparser_outputs.metadata:
+        each.update(found)
+
+
+def _move(cameras: Cameras, old: Views, new: Views) -> None:
+    right, down, forward = new.rotations.unbind(-2)
+    cameras.camera_to_worlds = torch.stack([right, -down, -forward, new.centres], dim=-1)
+    across, downward = (new.focal_lengths / old.focal_lengths).split(1, dim=-1)
+    cameras.fx, cameras.fy = cameras.fx * across, cameras.fy * downward
