@@ -9,6 +9,7 @@ import pickle
 import re
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +21,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any, cast
 from unittest.mock import MagicMock, patch
 
+import psutil
 import torch
 import viser.infra
 from nerfstudio.cameras.cameras import Cameras
@@ -53,6 +55,15 @@ def typed_flags() -> frozenset[str]:
     return frozenset(word[2:].partition("=")[0].replace("-", "_") for word in sys.argv if word.startswith("--"))
 
 
+def _is_ns_train() -> bool:
+    return Path(sys.argv[0]).stem in ("ns-train", "train")
+
+
+def command_started_at() -> float:
+    """When `ns-train` started, since its imports take seconds. For any other program, now."""
+    return psutil.Process().create_time() if _is_ns_train() else time.time()
+
+
 def answer_help(method: str, answers: dict[str, Callable[[], str]]) -> None:
     """If the command is `ns-train METHOD` with one of those flags, prints its answer and exits.
 
@@ -60,7 +71,7 @@ def answer_help(method: str, answers: dict[str, Callable[[], str]]) -> None:
     """
     from nerfstudio.configs.dataparser_configs import all_dataparsers
 
-    if sys.argv[1:2] != [method] or Path(sys.argv[0]).stem not in ("ns-train", "train"):
+    if sys.argv[1:2] != [method] or not _is_ns_train():
         return
     for word in takewhile(lambda word: word not in all_dataparsers, sys.argv[2:]):
         if word in answers:

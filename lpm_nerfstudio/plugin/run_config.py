@@ -22,7 +22,7 @@ from nerfstudio.pipelines.base_pipeline import VanillaPipelineConfig
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.health import choose_device
 from lpm_nerfstudio.matching.config import MatchingConfig
-from lpm_nerfstudio.plugin.compat import adapt_ns_viewer, config_being_opened, typed_flags
+from lpm_nerfstudio.plugin.compat import adapt_ns_viewer, command_started_at, config_being_opened, typed_flags
 from lpm_nerfstudio.plugin.dataparser import CaptureParserConfig
 from lpm_nerfstudio.plugin.flags import check_flags, settings_in
 from lpm_nerfstudio.plugin.migration import SETTINGS_VERSION, migrate
@@ -68,6 +68,8 @@ class _TrainerState(_Unstored):
     origin = None
     """The run to continue."""
     has_automatic_timestamp = _is_resolved = False
+    started_at = 0.0
+    """When the command started, as `time.time` counts."""
     _folder = None
     _asked_machine = None
     """The real settings, while `machine` holds those for nerfstudio's launcher."""
@@ -146,6 +148,8 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
     """Chooses the length so that the whole command takes this long, unless max-num-iterations is reached first."""
     load_dir: Path | None = None
     """A run to resume with its own settings, or a Splatfacto run to continue: its folder or its checkpoints'."""
+    longest_run: tyro.conf.Suppress[int | None] = None
+    """The given max-num-iterations of a timed run, whose own is replaced by the length that fits."""
     settings_version: tyro.conf.Suppress[int] = SETTINGS_VERSION
     """Tells `migrate` which release wrote the settings."""
 
@@ -227,17 +231,20 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
         if self._is_resolved:
             return
         self.set_timestamp()
+        self.started_at = command_started_at()
         if self.machine.device_type == "auto":
             self.machine.device_type = choose_device()
         given = self._given_capture()
         if earlier := self.load_dir or self.load_checkpoint:
-            self._continue_earlier_run(earlier)
+            self._inherit_from(earlier)
         check_flags(self)
         self._use_capture(given or _found_again(self._given_capture()))
         if self.max_num_iterations is not None:
             self.fit_schedules(self.max_num_iterations)
         if self.pipeline.datamanager.train_cameras_sampling_seed is None:
             self.pipeline.datamanager.train_cameras_sampling_seed = self.machine.seed
+        if self.origin is not None:
+            self._choose_folder(self.origin)
         self._is_resolved = True
 
     def fit_schedules(self, run_length: int) -> None:
@@ -253,18 +260,22 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
                 group["scheduler"].fit_to_run(run_length)
         self._derived = tuple(setting.path for setting in unset if setting.value is not None)
 
-    def _continue_earlier_run(self, path: Path) -> None:
-        from lpm_nerfstudio.plugin.runs.resume import continues_in_place, find_origin, inherit_settings
+    def _inherit_from(self, path: Path) -> None:
+        from lpm_nerfstudio.plugin.runs.resume import find_origin, inherit_settings
 
         self.origin = origin = find_origin(path, self)
         inherit_settings(self, origin)
         if origin.checkpoint is not None:
             self.pipeline.datamanager.earlier_run = origin.folder
+        # Stored, these would make every later command open that checkpoint in place of the run's latest.
+        self.load_dir = self.load_step = self.load_checkpoint = None
+
+    def _choose_folder(self, origin: "Origin") -> None:
+        from lpm_nerfstudio.plugin.runs.resume import continues_in_place
+
         if origin.settings is not None and continues_in_place(self, origin):
             self._folder, self.output_dir = origin.folder, origin.settings.output_dir
             self.timestamp = origin.settings.timestamp
-        # Stored, these would make every later command open that checkpoint in place of the run's latest.
-        self.load_dir = self.load_step = self.load_checkpoint = None
 
     def _given_capture(self) -> Path | None:
         """Nerfstudio has three places for it."""

@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import partial
 from typing import Literal
 
@@ -31,11 +32,14 @@ from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
 from lpm_nerfstudio.plugin.runs.checkpoints import Checkpoint, restore_training_state, training_state
 from lpm_nerfstudio.plugin.runs.console import deferred_signals, stop
 from lpm_nerfstudio.plugin.runs.folder import RunFolder
+from lpm_nerfstudio.plugin.runs.forecast import Deadline, Forecast
 from lpm_nerfstudio.plugin.runs.progress import Progress, summarise
 from lpm_nerfstudio.plugin.runs.resume import Origin
 from lpm_nerfstudio.plugin.runs.step import DivergenceCheck, Outcome
 from lpm_nerfstudio.plugin.viewer.outputs import LoggedPictures
 from lpm_nerfstudio.plugin.viewer.viewer import LpmViewer, start_viewer
+
+_PAUSE = 0.01
 
 
 class LpmTrainer(Trainer):
@@ -52,6 +56,7 @@ class LpmTrainer(Trainer):
             super().__init__(config, local_rank, self.ranks.count)
         self.stop_training, self.train_seconds = False, 0.0
         self._signals: list[signal.Signals] = []
+        self._deadline: Deadline | None = None
 
     @exit_on_user_error()
     def setup(self, test_mode: Literal["test", "val", "inference"] = "test") -> None:
@@ -83,12 +88,12 @@ class LpmTrainer(Trainer):
         config = self.config
         origin, config.origin = config.origin, None  # The checkpoint's memory goes when this returns.
         checkpoint = origin.checkpoint if origin and self.ranks.is_first else None  # The first sends it to the others.
-        is_length_open = config.max_num_iterations is None
-        if is_length_open:
+        follows_capture = config.max_num_iterations is None and config.max_minutes is None
+        if config.max_num_iterations is None:
             config.fit_schedules(schedule.FULL_RUN)  # The model is built before the views are known.
         self.pipeline = self.ranks.make_pipeline(self.device, test_mode)
         datamanager, model = self.pipeline.datamanager, self.pipeline.model
-        if is_length_open:
+        if follows_capture:
             config.fit_schedules(self._default_length())
         if origin and checkpoint:
             origin.require_steps_left(config.length)
@@ -103,6 +108,7 @@ class LpmTrainer(Trainer):
             self.optimizers = self.setup_optimizers()
         (self._start_step,) = self.ranks.highest(self._start_step)
         self._stepper = self.ranks.make_stepper(self.pipeline, self.optimizers)
+        self._forecast = Forecast(self.pipeline)
         attributes = TrainingCallbackAttributes(self.optimizers, self.grad_scaler, self.pipeline, self)
         self.callbacks = self.pipeline.get_training_callbacks(attributes)
 
@@ -133,7 +139,8 @@ class LpmTrainer(Trainer):
             if not self.ranks.is_first:
                 return self._run_steps()
             with self._folder.training():
-                with Progress(self.config, self._start_step, self.train_seconds) as self._progress:
+                self._deadline = self._make_deadline()
+                with Progress(self.config, self._forecast, self._start_step, self.train_seconds) as self._progress:
                     self._run_steps()
                 self.training_state = "completed"
                 with self.train_lock:
@@ -141,6 +148,18 @@ class LpmTrainer(Trainer):
                     summarise(self.pipeline, self.base_dir, self._start_step, self.train_seconds, self.setup_seconds)
         if self.viewer_state is not None:
             self._finish_viewer()
+
+    def _make_deadline(self) -> Deadline | None:
+        """The minutes count this command from its start, and the training of the run that it resumes."""
+        if (minutes := self.config.max_minutes) is None:
+            return None
+        seconds = 60 * minutes - self.train_seconds - (time.time() - self.config.started_at)
+        if seconds > 0:
+            print(f"Fitting the run into the {timedelta(seconds=round(seconds))} that are left of --max-minutes.")
+        else:
+            print("No time is left of --max-minutes, so the run ends as soon as it can.")
+        self.config.longest_run = self.config.longest_run or self.config.length
+        return Deadline(self._forecast, seconds, self.config.longest_run)
 
     def _run_steps(self) -> None:
         # The first step may compile for minutes, and until it is over a signal has nothing to wait for.
@@ -156,27 +175,46 @@ class LpmTrainer(Trainer):
             stop(self._signals[0], self._folder.how_to_resume() if self.ranks.is_first else "")
 
     def _may_go_on(self) -> bool:
-        """Waits out a pause. A signal to any rank stops them all, after the same step."""
+        """Waits out a pause. The ranks agree here on signals, which stop them all, and on the run's length."""
         while self._start_step < self.config.length:
             is_paused = self.ranks.is_first and self.training_state == "paused"
-            kind, stopped, paused = self.ranks.highest(max(self._signals, default=0), self.stop_training, is_paused)
+            own = max(self._signals, default=0), self.stop_training, is_paused, self._wanted_length()
+            kind, stopped, paused, length = self.ranks.highest(*own)
+            if length and length != self.config.length:
+                self._change_length(length)
             if kind:
                 self._signals.append(signal.Signals(kind))
             if kind or stopped or not paused:
                 return not (kind or stopped)
-            time.sleep(0.01)
+            time.sleep(_PAUSE)
+            if self._deadline:
+                self._deadline.postpone(_PAUSE)
         return False
 
+    def _wanted_length(self) -> int:
+        if self._deadline is None:
+            return 0
+        with self.train_lock:  # The forecast may draw.
+            return self._deadline.length(self._start_step, self.config.length)
+
+    def _change_length(self, length: int) -> None:
+        self.config.fit_schedules(length)
+        self.pipeline.model.follow_schedules(self.ranks.count)
+        self._stepper.follow_schedules()
+
     def _advance(self) -> None:
-        self.step = self._start_step
-        with self.train_lock:
-            self._take_step()
-        self._start_step += 1
+        self.step = step = self._start_step
+        with self._forecast.timing(step):
+            with self.train_lock:
+                self._take_step()
+            self._start_step += 1
+            self._update_viewer_state(step)
         if self.ranks.is_first:
+            with self.train_lock:  # The forecast may draw.
+                self._progress.print_line(step)
             self._evaluate()
-            if self._folder.is_checkpoint_due(self.step):
-                self.save_checkpoint(self.step)
-            self._update_viewer_state(self.step)
+            if self._folder.is_checkpoint_due(step):
+                self.save_checkpoint(step)
 
     def _take_step(self) -> None:
         started, step = time.perf_counter(), self.step
@@ -216,6 +254,8 @@ class LpmTrainer(Trainer):
         with self.train_lock:
             if step != self._folder.saved_step:
                 self._divergence.check_scene(step)
+                if self._deadline is not None:
+                    self._folder.write_config()  # with the length that is now planned
                 state = training_state(self.pipeline, self.optimizers)
                 self._folder.write_checkpoint({"step": step, "train_seconds": self.train_seconds} | state)
 

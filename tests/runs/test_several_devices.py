@@ -199,6 +199,13 @@ def test_evaluating_pausing_and_rendering_on_the_first_rank_change_nothing(captu
     assert_same_training(folder_of(tmp_path), folder_of(pair))
 
 
+def test_the_ranks_follow_the_length_that_a_time_limit_gives(capture, tmp_path):
+    job(capture, tmp_path, "--max-minutes", 1e-6).succeeded()
+    steps = summary_of(folder_of(tmp_path))["steps"]
+    assert steps < STEPS
+    assert_replicas_agree(tmp_path, range(steps))
+
+
 def test_pausing_lpm_on_the_first_rank_pauses_it_for_all(capture, tmp_path):
     job(capture, tmp_path, faults=[at(0, 0, ranks.pause_lpm)]).succeeded()
     assert_replicas_agree(tmp_path)

@@ -32,7 +32,7 @@ def test_a_run_ends_with_the_scores_that_ns_eval_gives(unbroken, tmp_path):
     assert summary["held_out"]
     assert (summary["psnr"], summary["ssim"]) == pytest.approx((scores["psnr"], scores["ssim"]))
     log = (unbroken / "train.log").read_text().splitlines()
-    assert len(log) < 30
+    assert len(log) < 35
     assert any(f"PSNR {summary['psnr']:.2f}" in line and f"{summary['gaussians']:,} Gaussians" in line for line in log)
 
 

@@ -1,30 +1,17 @@
 """Makes every rank's model the first's: at the start, after a refinement, and when memory has run out."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from nerfstudio.engine.optimizers import Optimizers
 from torch import Tensor
 
-from lpm_nerfstudio.errors import UserError, is_out_of_memory
+from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.model import LpmModel
 from lpm_nerfstudio.plugin.ranks.group import Group
 from lpm_nerfstudio.plugin.runs.checkpoints import random_state, restore_random_state
 from lpm_nerfstudio.plugin.runs.files import mapped_tensors
-from lpm_nerfstudio.plugin.runs.step import MEMORY_ATTEMPTS
-
-Result = TypeVar("Result")
-
-
-def if_memory_allows(work: Callable[[], Result]) -> Result | None:
-    """Its result, or None."""
-    try:
-        return work()
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-    return None
+from lpm_nerfstudio.plugin.runs.step import MEMORY_ATTEMPTS, if_memory_allows
 
 
 class Replica:

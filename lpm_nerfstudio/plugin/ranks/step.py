@@ -11,9 +11,9 @@ from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.ranks.group import Group
-from lpm_nerfstudio.plugin.ranks.replica import Replica, if_memory_allows
+from lpm_nerfstudio.plugin.ranks.replica import Replica
 from lpm_nerfstudio.plugin.runs.files import mapped_tensors
-from lpm_nerfstudio.plugin.runs.step import Outcome, Stepper
+from lpm_nerfstudio.plugin.runs.step import Outcome, Stepper, if_memory_allows
 
 _MAXIMA = ("radii",)
 _FROM_SHARED_GRADIENTS = ("saliency",)

@@ -14,17 +14,18 @@ from lpm_nerfstudio.density.population import finite_rows
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
 from lpm_nerfstudio.plugin.runs.files import CONFIG, METRICS, SUMMARY, write_text
+from lpm_nerfstudio.plugin.runs.forecast import Forecast
 from lpm_nerfstudio.plugin.runs.step import Figures
 from lpm_nerfstudio.shell import command_line
 
 _SECONDS_BETWEEN_LINES = 30
-_FEWEST_LINES = 5
+_FEWEST_LINES = 10
 
 
 class Progress:
-    def __init__(self, config: LpmTrainerConfig, steps_done: int, seconds: float) -> None:
+    def __init__(self, config: LpmTrainerConfig, forecast: Forecast, steps_done: int, seconds: float) -> None:
         run = config.get_base_dir()
-        self._config = config
+        self._config, self._forecast, self._line = config, forecast, ""
         self._metrics = run / METRICS
         if self._metrics.exists():
             write_text(run, METRICS, _rows_before(steps_done, self._metrics.read_text("utf8", "replace")))
@@ -38,9 +39,9 @@ class Progress:
     def record(self, step: int, seconds: float, pixels: int, figures: Figures) -> None:
         """`seconds` is all the training time so far."""
         loss, metrics = sum(figures["Train Loss Dict"].values()), figures["Train Metrics Dict"]
-        now = (step + 1, seconds)
-        pace, self._recorded = _seconds_a_step(self._recorded, now), now
-        writer.put_time(EventName.ITER_TRAIN_TIME.value, pace, step, update_eta=True)
+        pace = (seconds - self._recorded[1]) / (step + 1 - self._recorded[0])
+        self._recorded = (step + 1, seconds)
+        writer.put_time(EventName.ITER_TRAIN_TIME.value, pace, step)
         writer.put_time(EventName.TRAIN_RAYS_PER_SEC.value, pixels / pace, step)  # The viewer paces itself by this.
         writer.put_scalar("Train Loss", loss, step)
         for heading, values in figures.items():
@@ -48,24 +49,22 @@ class Progress:
         writer.write_out_storage()
         with self._metrics.open("a", encoding="utf8") as file:
             print(json.dumps({"step": step, "train_seconds": round(seconds, 3), "loss": loss} | metrics), file=file)
-        if step == 0:
-            self._printed = now  # Compiling the kernels says nothing about the pace.
-        elif step + 1 < self._config.length and self._is_line_due(*now):
-            self._print_line(now, loss, int(metrics["gaussian_count"]))
+        length = self._config.length
+        steps, waited = step - self._printed[0], seconds - self._printed[1]
+        is_line_due = steps >= length / _FEWEST_LINES or waited >= _SECONDS_BETWEEN_LINES
+        if step == 0 or (is_line_due and step + 1 < length):  # The first step's time is the compiler's.
+            self._printed = (step, seconds)
+            count = metrics["gaussian_count"]
+            self._line = f"loss {loss:.4f}, {count:,} Gaussians, {1000 * pace:.1f} ms a step" if step else ""
 
-    def _is_line_due(self, steps: int, seconds: float) -> bool:
-        return (
-            steps - self._printed[0] >= self._config.length / _FEWEST_LINES
-            or seconds - self._printed[1] >= _SECONDS_BETWEEN_LINES
-        )
-
-    def _print_line(self, now: tuple[int, float], loss: float, gaussians: int) -> None:
-        pace, self._printed = _seconds_a_step(self._printed, now), now
-        left = timedelta(seconds=round(pace * (self._config.length - now[0])))
-        print(
-            f"Step {now[0] - 1:,} of {self._config.length:,}: loss {loss:.4f}, {gaussians:,} Gaussians, "
-            f"{1000 * pace:.1f} ms a step, {left} left at this pace"
-        )
+    def print_line(self, step: int) -> None:
+        """If `record` found one due. It is apart from the step so that the forecast does not time itself."""
+        if self._line:
+            length = self._config.length
+            left = self._forecast.seconds_left(length)
+            ending = "" if left is None else f", about {timedelta(seconds=round(left))} left"
+            print(f"Step {step:,} of {length:,}: {self._line}{ending}")
+            self._line = ""
 
     def __enter__(self) -> "Progress":
         return self
@@ -85,10 +84,6 @@ def _rows_before(step: int, text: str) -> str:
         for row in text.splitlines():
             kept += f"{row}\n" if json.loads(row)["step"] < step else ""
     return kept
-
-
-def _seconds_a_step(before: tuple[int, float], after: tuple[int, float]) -> float:
-    return (after[1] - before[1]) / (after[0] - before[0])
 
 
 def _open_writers(config: LpmTrainerConfig, folder: Path) -> list[object]:

@@ -102,8 +102,13 @@ def inherit_settings(config: LpmTrainerConfig, origin: Origin) -> None:
             f"{origin.folder} is a run of {earlier.method_name}. Resume it with ns-train {earlier.method_name}."
         )
     merged = _merged(config, defaults, earlier, typed_flags())
-    if earlier.max_num_iterations is not None and _fitted_to(merged) != _fitted_to(earlier):
-        merged = _merged(config, defaults, _unfitted(earlier, defaults), typed_flags())
+    if earlier.max_num_iterations is not None and (merged.max_minutes or _fitted_to(merged) != _fitted_to(earlier)):
+        unfitted = _unfitted(earlier, defaults)
+        # A new limit of either kind replaces both of the earlier run's.
+        if (merged.max_num_iterations, merged.max_minutes) != (earlier.max_num_iterations, earlier.max_minutes):
+            unfitted.max_num_iterations = defaults.max_num_iterations
+            unfitted.max_minutes = unfitted.longest_run = None
+        merged = _merged(config, defaults, unfitted, typed_flags())
     # This may be another machine.
     devices = merged if config.machine.device_type == earlier.machine.device_type else config
     merged.machine = replace(config.machine, seed=merged.machine.seed, num_devices=devices.machine.num_devices)

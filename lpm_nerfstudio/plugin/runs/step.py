@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from nerfstudio.engine.optimizers import Optimizers
@@ -16,10 +17,21 @@ from lpm_nerfstudio.plugin.runs.files import mapped_tensors
 MEMORY_ATTEMPTS = 10
 _VIEWS_TRIED = 8
 
+Result = TypeVar("Result")
 Outcome = tuple[Tensor, dict[str, Tensor], dict[str, Any]]
 """The loss, its terms, and the metrics."""
 Figures = dict[str, dict[str, float]]
 """Numbers to log, under nerfstudio's headings."""
+
+
+def if_memory_allows(work: Callable[[], Result]) -> Result | None:
+    """Its result, or None. By then the exception no longer holds the failed attempt's tensors."""
+    try:
+        return work()
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
 
 
 class Stepper:
@@ -30,12 +42,9 @@ class Stepper:
 
     def __call__(self, step: int) -> Outcome:
         for _ in range(MEMORY_ATTEMPTS):
-            try:
-                return self._attempt(step)
-            except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            self._drop_gaussians()  # Out here, the exception no longer holds the failed step's tensors.
+            if outcome := if_memory_allows(lambda: self._attempt(step)):
+                return outcome
+            self._drop_gaussians()
         raise UserError(
             f"Step {step:,} runs out of memory even with {self._model.num_points:,} Gaussians. Free some memory, or "
             "train on smaller images with: capture --downscale-factor N."
