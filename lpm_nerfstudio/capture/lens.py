@@ -1,6 +1,7 @@
 """Cameras of any of COLMAP's models, as plain values."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -32,7 +33,7 @@ class Lens:
         k1, k2, k3, k4, p1, p2 = distortion[:6]
         match kind:
             case "PERSPECTIVE":
-                k1, k2, k3, *divisors = _as_ratio((k1, k2, k3, k4), size, intrinsics) if k4 else (k1, k2, k3, 0, 0, 0)
+                k1, k2, k3, *divisors = _as_ratio((k1, k2, k3, k4), size, *intrinsics) if k4 else (k1, k2, k3, 0, 0, 0)
                 return Lens("FULL_OPENCV", *size, (*intrinsics, k1, k2, p1, p2, k3, *divisors))
             case "FISHEYE" if p1 or p2:
                 return Lens("THIN_PRISM_FISHEYE", *size, (*intrinsics, k1, k2, p1, p2, k3, k4, 0, 0))
@@ -113,7 +114,8 @@ class Lens:
         return np.asarray(self.camera.cam_ray_from_img(pixels.reshape(-1, 2).astype(float))).reshape(-1, 3)
 
 
-def _as_ratio(radial: tuple[float, ...], size: tuple[int, int], intrinsics: list[float]) -> list[float]:
+@lru_cache(maxsize=16)
+def _as_ratio(radial: tuple[float, ...], size: tuple[int, int], *intrinsics: float) -> list[float]:
     """OpenCV's k1 to k6, fitted over the picture to a polynomial whose k4 multiplies r⁸, as Metashape's does."""
     fx, fy, cx, cy = intrinsics
     corner = (max(cx, size[0] - cx) / fx) ** 2 + (max(cy, size[1] - cy) / fy) ** 2
@@ -124,4 +126,9 @@ def _as_ratio(radial: tuple[float, ...], size: tuple[int, int], intrinsics: list
     reach = squares * gains**2
     inside = np.logical_and.accumulate((reach <= 1.1 * corner) & (np.diff(reach, prepend=-1) > 0))
     powers, gains = squares[inside, None] ** (1, 2, 3), gains[inside]
-    return np.linalg.lstsq(np.hstack([powers, -gains[:, None] * powers]), gains - 1, rcond=1e-9)[0].tolist()
+    system = np.hstack([powers, -gains[:, None] * powers])
+    fits = [np.linalg.lstsq(system, gains - 1, rcond=10.0**-digits)[0] for digits in range(1, 10)]
+    fits.append(np.append(np.linalg.lstsq(powers, gains - 1, rcond=None)[0], (0, 0, 0)))
+    # The closest fit may divide by zero somewhere in the picture.
+    safe = [fit for fit in fits if (1 + powers @ fit[3:]).min() > 0.3]
+    return min(safe, key=lambda fit: np.abs((1 + powers @ fit[:3]) / (1 + powers @ fit[3:]) - gains).max()).tolist()

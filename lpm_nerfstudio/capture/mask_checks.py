@@ -21,8 +21,7 @@ _OVERRIDE = "If they are meant as they are, add: capture --check-masks False"
 
 def check_masks_match(images: Iterable[Path], project: Path, finder: Finder) -> None:
     """For a capture in which no image has a mask."""
-    examples = {image.parent: image for image in images}
-    for image in examples.values():
+    for image in {image.parent: image for image in sorted(images, reverse=True)}.values():
         for folder, _ in finder.mask_folders(image.parent, project):
             if mask := next((path for path in folder.rglob("[!.]*") if path.suffix.lower() in IMAGE_SUFFIXES), None):
                 raise UserError(

@@ -104,11 +104,11 @@ def _without_strays(capture: Capture) -> Capture:
     others = [each for each, suspect in zip(photographs, is_far | is_odd, strict=True) if not suspect]
     faults, unproven = {}, []
     for index in np.flatnonzero(is_far | is_odd):
-        photograph = photographs[index]
-        if depth and _observes_the_scene(photograph, capture.points, usual, depth):
+        photograph, gap = photographs[index], usual.query(centres[index])[0]
+        if _observes_the_scene(photograph, capture.points, gap if is_far[index] else np.inf):
             continue
         agreement = _agreement(colour_votes(photograph, others, points) if others else None)
-        is_plausible = usual.query(centres[index])[0] < reach * max(1, zooms[index]) and 0.125 < zooms[index] < 8
+        is_plausible = gap < reach * max(1, zooms[index]) and 0.125 < zooms[index] < 8
         if np.isnan(agreement) and is_plausible and not (depth and is_far[index]):  # There is no way to tell.
             unproven.append(photograph.name)
         elif not agreement >= CLEAR_AGREEMENT:
@@ -134,7 +134,7 @@ def is_isolated(centres: np.ndarray, depth: float | None) -> np.ndarray:
     return isolated & (isolated.mean() < 0.5)
 
 
-def _observes_the_scene(photograph: Photograph, points: np.ndarray, cameras: KDTree, depth: float) -> bool:
-    """Points on the horizon fit a camera anywhere, and so do points that all lie in one spot of its picture."""
-    is_near = cameras.query(points[photograph.point_ids])[0] < 3 * depth
-    return is_near.sum() >= 20 and np.nanstd(photograph.rays[is_near], axis=0).max() * photograph.lens.zoom > 0.03
+def _observes_the_scene(photograph: Photograph, points: np.ndarray, gap: float) -> bool:
+    """Points on the horizon fit a camera on either side of the gap, and points in one spot of its picture any lens."""
+    is_near = np.linalg.norm(points[photograph.point_ids] - photograph.centre, axis=1) < 10 * gap
+    return is_near.sum() >= 15 and np.nanstd(photograph.rays[is_near], axis=0).max() * photograph.lens.zoom > 0.03

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import plyfile
 import pycolmap
 from PIL import ExifTags, Image
 
@@ -150,6 +151,23 @@ def save_model(folder, taken, text=False, shift=(0, 0, 0)):
     folder.mkdir(parents=True, exist_ok=True)
     (model.write_text if text else model.write_binary)(folder)
     return folder
+
+
+def surface_points(taken):
+    pixels = np.random.default_rng(0).random((len(taken), 300, 2))
+    return np.concatenate(
+        [
+            trace(s.pose[:3, 3], s.optics.rays(each * (s.optics.width, s.optics.height)) @ s.pose[:3, :3].T)
+            for s, each in zip(taken, pixels, strict=True)
+        ]
+    )
+
+
+def save_ply(path, points, colours=None):
+    columns = [*points.T, *([] if colours is None else colours.T)]
+    rows = np.rec.fromarrays(columns, names=["x", "y", "z", "red", "green", "blue"][: len(columns)])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    plyfile.PlyData([plyfile.PlyElement.describe(rows, "vertex")]).write(path)
 
 
 def save_project(folder, taken, model="sparse/0", **options):

@@ -312,3 +312,19 @@ def test_a_survey_flown_there_and_back_whose_cameras_have_no_common_up(tmp_path)
         taken.append(replace(shot, pose=pose, pixels=scenes.photograph(shot.optics, pose)))
     save_images(tmp_path / "images", taken)
     assert_shows_the_room(load(save_json(tmp_path / "transforms.json", camera_list(taken))))
+
+
+def test_one_picture_that_was_posed_in_two_formats_is_used_once(tmp_path, capsys):
+    save_project(tmp_path, [*SHOTS, *(replace(shot, name=f"{shot.name[:3]}.tiff") for shot in SHOTS)])
+    assert split_names(tmp_path) == [[1, 2, 3, 4, 5, 6, 7], [0, 8], [0, 8]]
+    assert "copies of others (9): 000.tiff" in capsys.readouterr().out
+
+
+def test_whatever_is_not_trained_on_is_named(tmp_path, capsys):
+    blender(tmp_path, train=SHOTS[:5], val=SHOTS[5:6], test=SHOTS[6:8])
+    save_images(tmp_path / "images/second day", [replace(SHOTS[0], name="later.png")])
+    (tmp_path / "walk.mp4").touch()
+    load(tmp_path, eval_mode="interval")
+    printed = capsys.readouterr().out
+    assert "no pose for them (3): 008.png, later.png, walk.mp4" in printed
+    assert "neither trains nor tests on them (1): images/005" in printed

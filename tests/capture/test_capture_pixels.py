@@ -15,6 +15,7 @@ from PIL import Image
 
 from lpm_nerfstudio.capture.images import read_image
 from lpm_nerfstudio.capture.masks import read_mask
+from lpm_nerfstudio.plugin.dataset import PinholeDataset
 from lpm_nerfstudio.plugin.photographs import ImageCache
 
 pillow_heif.register_heif_opener()
@@ -55,6 +56,54 @@ def test_nerfstudio_means_the_same_by_these_lenses(optics, tmp_path):
     theirs = config.setup().get_dataparser_outputs().cameras.generate_rays(0).directions.numpy()
     ours = optics.rays(scenes.pixel_grid(optics.width, optics.height)) @ (scenes.APPLIED @ shot.pose)[:3, :3].T
     assert np.median(np.abs(theirs - ours)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        {"camera_model": "OPENCV", "k1": -0.1, "k2": 0.05, "k3": -0.02, "k4": 0.2, "p1": 0.01, "p2": -0.02},
+        {"camera_model": "OPENCV", "k1": 0.038, "k2": 0.017, "k3": -0.124, "k4": 0.078},
+        {"camera_model": "OPENCV_FISHEYE", "k1": 0.03, "k3": 0.02, "k4": -0.01, "p1": 0.02, "p2": -0.01},
+    ],
+    ids=str,
+)
+def test_every_lens_term_means_what_it_does_to_nerfstudio(terms, tmp_path):
+    content = camera_list(taken := scenes.shots(3))
+    content["frames"] = [frame | terms for frame in content["frames"]]
+    save_images(tmp_path / "images", taken)
+    path = save_json(tmp_path / "transforms.json", content | {"camera_model": terms["camera_model"]})
+    camera = NerfstudioDataParserConfig(data=path, eval_mode="all").setup().get_dataparser_outputs().cameras[0]
+    theirs = (camera.generate_rays(0).directions @ camera.camera_to_worlds[:, :3]).numpy() * (1, -1, -1)
+    lens = load(path).sources[0].lens
+    assert np.abs(lens.rays(scenes.pixel_grid(96, 64)) - theirs.reshape(-1, 3)).max() < 2e-4
+
+
+def test_a_rational_lens_in_a_list(tmp_path):
+    taken = scenes.shots(3, Optics(params=(*DISTORTED.params, 0.1, 0.3, -0.1, 0.2)))
+    content = camera_list(taken) | {"camera_model": "FULL_OPENCV", "k3": 0.1, "k4": 0.3, "k5": -0.1, "k6": 0.2}
+    save_images(tmp_path / "images", taken)
+    assert_shows_the_room(load(save_json(tmp_path / "transforms.json", content)), tolerance=1.5)
+
+
+def test_the_dark_corners_of_a_fisheye_are_not_trained_on(tmp_path):
+    lit = np.linalg.norm(scenes.pixel_grid(128, 96) - (64, 48), axis=-1, keepdims=True) < 41
+    taken = [
+        replace(shot, pixels=np.where(lit, 255, 0).repeat(3, -1).astype("u1")) for shot in scenes.shots(3, FISHEYE)
+    ]
+    save_images(tmp_path / "images", taken)
+    path = save_json(tmp_path / "transforms.json", camera_list(taken) | {"fisheye_crop_radius": 40})
+    theirs = NerfstudioDataParserConfig(data=path, eval_mode="all").setup().get_dataparser_outputs()
+    for dataset in load(path), PinholeDataset(theirs):
+        assert dataset.get_numpy_image(0).min() == 255
+        assert min(dataset.get_numpy_image(0).shape[:2]) > 55
+
+
+def test_exposures_come_from_exif(tmp_path):
+    save_project(tmp_path, taken := scenes.shots(3))
+    exif = Image.Exif()
+    exif[0x8769] = {0x829A: 1 / 100, 0x829D: 2.0, 0x8827: 800}
+    Image.fromarray(taken[1].pixels).save(tmp_path / "images/001.png", exif=exif.tobytes())
+    np.testing.assert_allclose(load(tmp_path).metadata["exposures"], [np.nan, 1, np.nan], atol=1e-6)
 
 
 def test_all_the_crops_of_a_panorama_are_held_out_together(tmp_path):

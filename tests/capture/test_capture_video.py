@@ -1,15 +1,18 @@
+import shutil
 import subprocess
 
 import av
 import capture_scenes as scenes
 import cv2
 import numpy as np
+import pillow_heif
 import pytest
-from capture_checks import assert_refused, contents
+from capture_checks import assert_refused, contents, load
 from PIL import Image
 
 from lpm_nerfstudio.capture.layout import open_capture
 from lpm_nerfstudio.capture.video import MOST_FRAMES, choose_frames, frames_of
+from lpm_nerfstudio.plugin.dataset import with_frames_restored
 
 WALL = scenes.photograph(scenes.pinhole(640, 96, 400), scenes.arc(1)[0], detail=4)
 
@@ -79,3 +82,26 @@ def test_wide_pixels_are_made_square(tmp_path):
     stored, shown = film(tmp_path / "stored.mov", pan(range(0, 40, 8))), tmp_path / "shown.mov"
     subprocess.run(["ffmpeg", "-nostdin", "-v", "error", "-i", stored, "-vf", "setsar=3/2", shown], check=True)
     assert {Image.open(path).size for path in frames_of(shown)[0].glob("*.jpg")} == {(192, 96)}
+
+
+def test_stills_and_a_video_are_both_used_and_the_rest_is_named(tmp_path, cache):
+    taken = scenes.shots(11, scenes.pinhole(180, 240, 190), detail=3, degrees=50)
+    film(tmp_path / "clip.mp4", [shot.pixels for shot in taken[:6]])
+    pillow_heif.register_heif_opener()
+    stills = {"a.avif": 6, "b.jfif": 7, "c.jpg": 8, "c.heic": 8, "d.png": 9, "e.png": 10, "e copy.jpg": 10}
+    for name, index in stills.items():
+        Image.fromarray(taken[index].pixels).save(tmp_path / name, quality=90)
+    for name in "c.mov", "f.dng", "notes.txt", "depth/a.png":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    capture = open_capture(tmp_path)
+    frames = [f"clip.mp4/{number:07}.jpg" for number in range(6)]
+    assert [each.name for each in capture.photographs] == ["a.avif", "b.jfif", "c.jpg", *frames, "d.png", "e.png"]
+    true = [taken[index].pose[:3, 3] for index in (6, 7, 8, *range(6), 9, 10)]
+    assert scenes.centre_error([each.centre for each in capture.photographs], true) < 0.03
+    named = {line.rpartition(": ")[2] for line in capture.notes}
+    assert named >= {"f.dng", "depth", "c.mov", "c.heic", "e copy.jpg"}
+
+    dataset = load(tmp_path)
+    shutil.rmtree(cache / "frames")
+    assert all(path.exists() for path in with_frames_restored(dataset.image_filenames, dataset.metadata))
