@@ -26,6 +26,7 @@ _TORCH_BUILDS: dict[str, tuple[int, Version, Version]] = {
     "cu118": (11, (7, 0), (9, 0)),
 }
 """The CUDA that each needs of the driver, and its oldest and newest card. The first that fits is advised."""
+_TORCH = "torch<2.16"  # as in pyproject.toml
 _NEWER_DRIVER = "install a current driver from https://www.nvidia.com/drivers, and restart"
 
 
@@ -137,7 +138,7 @@ def _needs_another_torch(cause: str, card: Version | None, driver: Version) -> P
             # pip would otherwise keep the installed one. PyPI has one build only, and on Windows it is the CPU's.
             index = f"https://download.pytorch.org/whl/{build}"
             remove = _pip("uninstall", "-y", "torch", "torchvision")
-            return Problem(cause, f"{remove}\n{_pip('install', 'torch', 'torchvision', '--index-url', index)}")
+            return Problem(cause, f"{remove}\n{_pip('install', _TORCH, 'torchvision', '--index-url', index)}")
     return Problem(cause, _NEWER_DRIVER)
 
 

@@ -22,6 +22,8 @@ WORK = CHECKOUT / ".environments"
 RELEASE = "nerfstudio==1.1.5"
 DOCKER_IMAGE = "torch==2.1.2", "torchvision==0.16.2", "numpy<2", "setuptools<70"
 """As in nerfstudio's Docker image. That torch works with no later NumPy, and builds with no later setuptools."""
+NEWEST_TORCH = "torch<2.16"
+"""The newest under which nerfstudio starts."""
 LEFT_ALONE = "torch", "torchvision", "gsplat", "nerfstudio", "viser", "numpy"
 TESTS = "tests/runs/test_compat.py", "tests/runs/test_stored_runs.py", "tests/commands/test_live_viewer.py"
 """Beyond `try_commands.py`: what we assume of nerfstudio and viser, the released runs, and the viewer in a browser."""
@@ -113,7 +115,7 @@ def main() -> None:
     known = (
         Environment("oldest", "3.10", (*DOCKER_IMAGE, RELEASE), (*TESTS, "tests/matching/test_lightglue.py")),
         Environment("main", "3.10", (*DOCKER_IMAGE, str(Path(options.nerfstudio_main or "").resolve()))),
-        Environment("newest", "3.12", ("torch", RELEASE), (*TESTS, "tests/matching/test_lightglue.py")),
+        Environment("newest", "3.12", (NEWEST_TORCH, RELEASE), (*TESTS, "tests/matching/test_lightglue.py")),
     )
     chosen, source = [each for each in known if each.name in options.names], clean_copy()
     for environment in chosen:

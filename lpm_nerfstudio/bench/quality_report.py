@@ -13,6 +13,7 @@ from lpm_nerfstudio.bench.results import as_text, table
 
 _COLUMNS = {  # heading, unit and format
     "psnr": ("PSNR", 1, ".2f"),
+    "gain_fitted_psnr": ("PSNR, gain fitted", 1, ".2f"),
     "ssim": ("SSIM", 1, ".4f"),
     "lpips": ("LPIPS", 1, ".4f"),
     "gaussians": ("Gaussians", 1, ",.0f"),
@@ -44,14 +45,14 @@ def _grouped(runs: list[dict], *keys: str) -> dict[tuple, list[dict]]:
 def _over_seeds(scene: str | None, method: str, runs: list[dict]) -> dict:
     """Scenes are averaged first, so that the spread is the seeds' alone."""
     row: dict = {"scene": scene, "method": method, "threads": runs[0]["threads"]}
-    for figure in _figures_of(runs[0]):
+    for figure in _figures_of(runs):
         by_seed = [fmean(run[figure] for run in group) for group in _grouped(runs, "seed").values()]
         row[figure] = {"mean": fmean(by_seed), "min": min(by_seed), "max": max(by_seed)}
     return row
 
 
-def _figures_of(run_or_row: dict) -> list[str]:
-    return [figure for figure in _COLUMNS if figure in run_or_row]
+def _figures_of(runs_or_rows: list[dict]) -> list[str]:
+    return [figure for figure in _COLUMNS if all(each.get(figure) is not None for each in runs_or_rows)]
 
 
 def _cells(row: dict, figures: list[str], protocol: Protocol) -> list[str]:
@@ -73,7 +74,7 @@ def quality_tables(summary: list[dict], protocol: Protocol, jobs: int) -> str:
 
 
 def _every_scene(summary: list[dict], protocol: Protocol, jobs: int) -> str:
-    figures = _figures_of(summary[0])
+    figures = _figures_of(summary)
     header = ["scene", "method", *(_COLUMNS[figure][0] for figure in figures), "threads"]
     rows = [
         [row["scene"] or "(mean)", row["method"], *_cells(row, figures, protocol), str(row["threads"])]
