@@ -20,9 +20,9 @@ from lpm_nerfstudio.capture.visibility import (
 
 WORST_TRACK_ERROR = np.radians(8)
 """Poses that are merely inexact stay well within it."""
-LEAST_AGREEMENT, CLEAR_AGREEMENT = 0.57, 0.67
-"""Of the colour votes, where chance gives 0.5. Between the two, the points' own colours decide."""
-LEAST_CORRELATION = 0.3
+LEAST_AGREEMENT = 0.63
+"""Of the colour votes. Chance gives 0.5, and real scenes 0.7 to 0.9."""
+_NEUTRAL_CORRELATION = 0.4
 _FEWEST_VOTES = 100
 _RARE = 0.1
 """A group of cameras is suspect only if it is no more than this share of them."""
@@ -83,10 +83,10 @@ def _agreement(votes: np.ndarray | None) -> float:
 
 
 def _fits(agreement: float, judges: list[Photograph], capture: Capture) -> bool:
-    if agreement <= LEAST_AGREEMENT or agreement >= CLEAR_AGREEMENT:
-        return agreement >= CLEAR_AGREEMENT
+    """The points' own colours tip the balance either way, since a flat scene still fits when it is turned."""
     correlation = colour_correlation(judges, thinned(capture.points), thinned(capture.colours))
-    return bool(np.isnan(correlation) or correlation > LEAST_CORRELATION)
+    support = 0 if np.isnan(correlation) else (correlation - _NEUTRAL_CORRELATION) / 4
+    return (LEAST_AGREEMENT if np.isnan(agreement) else agreement) + support >= LEAST_AGREEMENT
 
 
 def _without_strays(capture: Capture) -> Capture:
@@ -111,7 +111,7 @@ def _without_strays(capture: Capture) -> Capture:
         is_plausible = gap < reach * max(1, zooms[index]) and 0.125 < zooms[index] < 8
         if np.isnan(agreement) and is_plausible and not (depth and is_far[index]):  # There is no way to tell.
             unproven.append(photograph.name)
-        elif not agreement >= CLEAR_AGREEMENT:
+        elif not agreement >= LEAST_AGREEMENT:
             cause = "is far from the others" if is_far[index] else "has a very different focal length from the others"
             faults[photograph.name] = f"the camera {cause}, and nothing shows that it sees the same scene"
     notes = note("Kept, though the camera is far from the others or has a very different focal length", unproven)

@@ -51,7 +51,7 @@ def test_a_ply_seeds_a_list_that_does_not_name_it(name, tmp_path):
 @pytest.mark.parametrize(
     "points",
     [
-        (IN_LIST + 2)[:, [0, 2, 1]] * (1, 1, -1) - 2,
+        (IN_LIST + np.array([3, 1, -1]))[:, [1, 2, 0]] - (3, 1, -1),
         IN_LIST * 1000,
         IN_LIST * 0.5,
         np.add(IN_LIST, (5e5, 4e6, 120)),
