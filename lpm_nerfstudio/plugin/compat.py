@@ -162,7 +162,8 @@ def load_tensors(path: Path, device: str) -> Any:
 
 _LEAST_RESOLUTION, _MOST_RESOLUTION = 64, 2048  # the ends of the Max res slider
 _LEAST_SIDE = 8
-_NOT_PICTURES = "gl_z_buf_depth", "background"
+_DEPTH_BUFFER, _FAR = "gl_z_buf_depth", 1e3
+_NOT_PICTURES = _DEPTH_BUFFER, "background"
 _REMOTE_SCRIPT = re.compile(rb'<script[^>]*src="https?://[^>]*></script>')
 # `show_share_button=False` would blank a narrow page in viser 0.2.7.
 _NO_SHARE_BUTTON = b"<style>button:has(.tabler-icon-share) {display: none}</style></head>"
@@ -209,6 +210,13 @@ class _PrivateServer(viser.infra.WebsockServer):
         if hasattr(message, "titlebar_content"):
             message.titlebar_content = None  # Its logo is on the web.
         super().queue_message(message)
+
+    def _handle_incoming_message(self, client_id: viser.infra.ClientId, message: viser.infra.Message) -> Any:
+        """A colour that is half typed arrives as NaN, and would print a traceback."""
+        value = getattr(message, "updates", {}).get("value")
+        if isinstance(value, list | tuple) and not all(part is not None and part == part for part in value):
+            vars(message)["updates"] = {}
+        return super()._handle_incoming_message(client_id, message)
 
 
 class ViewerControls(ControlPanel):
@@ -262,7 +270,13 @@ class _RenderThread(RenderStateMachine):
         return max(height, _LEAST_SIDE), max(width, _LEAST_SIDE)
 
     def _render_img(self, camera_state: CameraState) -> dict[str, Tensor]:
-        outputs = super()._render_img(camera_state)
+        try:
+            outputs = super()._render_img(camera_state)
+        finally:  # Nerfstudio leaves the viewer's colour in the model, where it would change the run's scores.
+            self.viewer.pipeline.model.set_background(self.viewer.model_background)
+        if (depth := outputs.get(_DEPTH_BUFFER)) is not None:  # Empty space must not hide the markers behind it.
+            alpha = torch.nn.functional.interpolate(outputs["accumulation"][None, None, ..., 0], depth.shape[:2])
+            outputs[_DEPTH_BUFFER] = depth.where(alpha[0, 0, ..., None] > 0.5, _FAR)
         return outputs | self.viewer.extra_outputs(get_camera(camera_state, *outputs["rgb"].shape[:2]), outputs)
 
 
@@ -319,8 +333,9 @@ class HookedViewer(stock_viewer.Viewer):
 
     control_panel: ViewerControls
 
-    def __init__(self, config: ViewerConfig, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: ViewerConfig, log: Path, datapath: Path, pipeline: Any, *args: Any) -> None:
         _require_viewer_hooks()
+        self.model_background = pipeline.model.background_color
         self._connecting = threading.Lock()
         parts = {
             "ControlPanel": ViewerControls,
@@ -330,7 +345,7 @@ class HookedViewer(stock_viewer.Viewer):
         }
         server = partial(_PrivateServer, config.make_share_url)
         with patch.multiple(stock_viewer, **parts), patch.object(viser.infra, "WebsockServer", server):
-            super().__init__(config, *args, **kwargs)
+            super().__init__(config, log, datapath, pipeline, *args)
         require(isinstance(self.viser_server._websock_server, _PrivateServer), "viser serves through WebsockServer")
 
     def add_render_tab(self, config_path: Path) -> render_panel.RenderTabState:
@@ -381,7 +396,7 @@ def _require_viewer_hooks() -> None:
         RenderStateMachine: ["_calculate_image_res", "_render_img"],
         ControlPanel: ["max_res", "update_output_options"],
         render_panel.CameraPath: ["update_spline"],
-        viser.infra.WebsockServer: ["register_handler", "queue_message"],
+        viser.infra.WebsockServer: ["register_handler", "queue_message", "_handle_incoming_message"],
         _messages: ["ShareUrlRequest"],
     }
     for owner, names in hooks.items():

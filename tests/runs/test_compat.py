@@ -94,3 +94,20 @@ def test_a_printed_command_reaches_its_program_unchanged():
 def test_windows_gets_double_quotes(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     assert command_line(["ns-train", r"C:\runs\a", r"C:\R&D", "it's"]) == r'''ns-train C:\runs\a "C:\R&D" "it's"'''
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nerfstudio.viewer.viewer.populate_export_tab",
+        "nerfstudio.viewer.viewer.Viewer._trigger_rerender",
+        "nerfstudio.viewer.render_state_machine.RenderStateMachine._render_img",
+        "nerfstudio.viewer.control_panel.ControlPanel.update_output_options",
+        "viser._messages.ShareUrlRequest",
+    ],
+)
+def test_a_renamed_part_of_the_viewer_is_reported_before_it_listens(monkeypatch, name):
+    """What the viewer's workarounds do is tested in test_viewer_safety.py and test_viewer_controls.py."""
+    monkeypatch.delattr(name)
+    with pytest.raises(UserError, match=name.rpartition(".")[2]):
+        compat.HookedViewer(None, None, None, None)

@@ -1,8 +1,11 @@
+import os
 import shutil
+import signal
 import socket
 import time
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
+from importlib.metadata import version
 
 import msgspec
 import psutil
@@ -11,10 +14,12 @@ import run_faults as faults
 from run_commands import Command, folder_of, new_run, run
 from websockets.sync.client import connect
 
+VISER = version("viser")
 CAMERA = {
     "type": "ViewerCameraMessage",
-    **{"wxyz": (0.0, 1.0, 0.0, 0.0), "position": (0.0, 0.0, 10.0), "fov": 1.0, "aspect": 1.0},
+    **{"wxyz": (0.0, 1.0, 0.0, 0.0), "position": (0.0, 0.0, 10.0), "fov": 1.0},
     **{"look_at": (0.0, 0.0, 0.0), "up_direction": (0.0, 1.0, 0.0)},
+    **({"aspect": 1.0} if VISER < "1" else {"near": 0.01, "far": 100.0, "image_height": 64, "image_width": 64}),
 }
 
 
@@ -30,13 +35,15 @@ def listening_at(command):
 @contextmanager
 def visit(command, *requests):
     """Gives a function that waits for the next message of a kind."""
-    with connect(f"ws://127.0.0.1:{listening_at(command).port}", max_size=None, open_timeout=300) as browser:
+    address = f"ws://127.0.0.1:{listening_at(command).port}"
+    with connect(address, subprotocols=[f"viser-v{VISER}"], max_size=None, open_timeout=300) as browser:
         backlog = []
 
         def wait_for(kind, **values):
             wanted = {"type": kind, **values}
             while not (found := [each for each in backlog if all(each.get(k) == v for k, v in wanted.items())]):
-                backlog.extend(msgspec.msgpack.decode(browser.recv(timeout=300)))
+                batch = msgspec.msgpack.decode(browser.recv(timeout=300))
+                backlog.extend(batch if VISER < "1" else batch["messages"])
             return found[-1]
 
         wait_for.all = lambda kind: [each for each in backlog if each["type"] == kind]
@@ -65,16 +72,16 @@ def fetch(command, path):
 
 
 def start_the_viewer_slowly():
-    from nerfstudio.viewer import viewer
+    from lpm_nerfstudio.plugin.viewer.viewer import LpmViewer
 
-    populate = viewer.populate_export_tab
+    add_tab = LpmViewer.add_export_tab
 
     def slowly(*args):
         print("The viewer is starting", flush=True)
         time.sleep(1)
-        populate(*args)
+        add_tab(*args)
 
-    viewer.populate_export_tab = slowly
+    LpmViewer.add_export_tab = slowly
 
 
 @pytest.mark.parametrize("is_training", [False, True])
@@ -91,6 +98,10 @@ def test_a_browser_that_comes_while_the_viewer_starts_gets_no_logo_from_the_web(
 def test_the_training_viewer_is_private_and_draws_while_training(capture, tmp_path):
     with Command(*new_run(capture, tmp_path, "--vis", "viewer", "--max-num-iterations", 10**6)) as command:
         assert_private_and_drawing(command)
+        with visit(command) as wait_for:
+            wait_for("BackgroundImageMessage", media_type="image/jpeg")
+            os.kill(command.process.pid, signal.SIGINT)
+            assert "Traceback" not in command.finish().output
 
 
 @pytest.mark.parametrize("may_share", [False, True])
@@ -106,11 +117,13 @@ def test_a_share_link_is_made_only_if_it_was_asked_for(capture, tmp_path, may_sh
             assert "A tunnel opens" not in command.output
 
 
-def test_ns_viewer_is_private_and_needs_no_capture(capture, copied):
+def test_ns_viewer_is_private_needs_no_capture_and_ends_quietly(capture, copied):
     config = copied / "config.yml"
     config.write_text(config.read_text().replace(capture.name, "gone"))
     with Command("ns-viewer", "--load-config", config) as command:
         assert_private_and_drawing(command)
+        os.kill(command.process.pid, signal.SIGINT)
+        assert command.finish().status == -signal.SIGINT
         assert "Traceback" not in command.output
 
 
