@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pycolmap
 
 from lpm_nerfstudio.capture.colmap_files import Model, ModelImage, is_model, load_model
-from lpm_nerfstudio.capture.files import NOT_PHOTOGRAPHS, REDUCED_IMAGES, Finder, visible, with_slashes
+from lpm_nerfstudio.capture.files import IMAGES_FOLDER, NOT_PHOTOGRAPHS, REDUCED_IMAGES, Finder, visible, with_slashes
 from lpm_nerfstudio.capture.images import read_header, same_shape, thumbnail
 from lpm_nerfstudio.capture.lens import Lens
 from lpm_nerfstudio.capture.point_cloud import with_point_cloud_from
@@ -52,7 +53,9 @@ def _up_to_project(model: Path) -> list[Path]:
 def _find_images(folder: Path, model: Model, finder: Finder) -> dict[str, Path]:
     """A model does not record where its images are, and a project may hold them distorted, undistorted and reduced."""
     found: dict[Path, dict[str, Path]] = {}
-    for project, prefix in _likely_places(folder):
+    likely, sample = list(_likely_places(folder)), evenly(model.images, 30)
+    promising = [(root, prefix) for root, prefix in likely if any(finder.listed(root, prefix + i.name) for i in sample)]
+    for project, prefix in promising or likely[:12]:
         paths = {each.name: path for each in model.images if (path := finder.listed(project, prefix + each.name))}
         if paths and paths not in found.values():
             found[project / prefix] = paths
@@ -60,14 +63,15 @@ def _find_images(folder: Path, model: Model, finder: Finder) -> dict[str, Path]:
     places = [place for place, paths in found.items() if len(paths) >= most / 2]
     if len(places) < 2:
         return found[places[0]] if places else {}
-    shapes, sizes, mismatches = ({}, {}, {})
-    for place in places:
-        shapes[place], sizes[place], mismatches[place] = _fit(model, found[place])
-    places = [place for place in places if shapes[place]] or places
-    least = min(mismatches[place] for place in places)
-    places = [place for place in places if mismatches[place] <= 1.25 * least + 2]
-    best = max(places, key=lambda place: (not REDUCED_IMAGES.fullmatch(place.name), sizes[place], len(found[place])))
-    return found[best]
+    fits = {place: _fit(model, found[place]) for place in places}
+    places = [place for place in places if fits[place].has_shape] or places
+    least = min(fits[place].colour_error for place in places)
+
+    def merit(place: Path) -> tuple[bool, bool, bool, int]:
+        is_trusted = least > 0 or bool(IMAGES_FOLDER.fullmatch(place.name))  # Without colours, a depth map fits too.
+        return not REDUCED_IMAGES.fullmatch(place.name), is_trusted, fits[place].has_size, len(found[place])
+
+    return found[max((place for place in places if fits[place].colour_error <= 1.25 * least + 2), key=merit)]
 
 
 def _likely_places(model: Path) -> Iterator[tuple[Path, str]]:
@@ -80,19 +84,25 @@ def _likely_places(model: Path) -> Iterator[tuple[Path, str]]:
             yield from ((project, f"{path.name}/"), (path, "images/"))
 
 
-def _fit(model: Model, paths: Mapping[str, Path]) -> tuple[bool, bool, float]:
-    """Whether a few of the files have their cameras' shape and size, and how far off the points' colours are."""
+class _Fit(NamedTuple):
+    has_shape: bool
+    has_size: bool
+    colour_error: float
+    """Between the points and the pixels that observe them. 0 if the model cannot tell."""
+
+
+def _fit(model: Model, paths: Mapping[str, Path]) -> _Fit:
     shape, size, errors = True, True, []
     for image in evenly([each for each in model.images if each.name in paths and each.camera_id in model.lenses], 3):
         lens, header = model.lenses[image.camera_id], read_header(paths[image.name])
         shape &= same_shape(header.size, lens.size) or same_shape(header.stored_size, lens.size)
         size &= lens.size in (header.size, header.stored_size)
         rows, exists = _rows_of(image, model.points["id"])
-        if exists.any():
+        if len(np.unique(model.points["rgb"][rows[exists]], axis=0)) > 1:
             pixels = thumbnail(paths[image.name], (128, 128), upright=not same_shape(header.stored_size, lens.size))
             x, y = np.nan_to_num(128 * image.keypoints["xy"][exists] / lens.size).clip(0, 127).astype(int).T
             errors.append(np.abs(pixels[y, x] - model.points["rgb"][rows[exists]]).mean())
-    return shape, size, float(np.mean(errors)) if errors else 0
+    return _Fit(shape, size, float(np.mean(errors)) if errors else 0)
 
 
 def capture_of(model: Model, source: Path, paths: Mapping[str, Path]) -> Capture:

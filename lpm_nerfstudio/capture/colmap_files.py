@@ -8,7 +8,7 @@ import re
 import struct
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -58,11 +58,11 @@ def load_model(folder: Path) -> Model:
     lenses = _read(cameras_file, _binary_cameras, _text_cameras)
     images = _read(images_file, _binary_images, _text_images)
     check_most_images(folder, len(images))
-    if not points_file.exists() and not any(len(image.keypoints) for image in images):
-        return Model(lenses, images, np.zeros(0, _POINT))  # Poses from a phone or a scanner come without points.
-    if not points_file.exists() and (folder / "points3D.ply").exists():
-        return Model(lenses, images, np.zeros(0, _POINT))
+    has_observations = any(len(image.keypoints) for image in images)
+    if not points_file.exists() and (not has_observations or any(folder.glob("*.ply"))):
+        return Model(lenses, images, np.zeros(0, _POINT))  # as from a phone or a scanner
     points = _read(points_file, _binary_points, _text_points)
+    _check_points(points_file, points, images)
     return Model(lenses, images, points[points["id"].argsort(kind="stable")])
 
 
@@ -139,19 +139,21 @@ def _text_cameras(path: Path) -> dict[int, Lens]:
 
 
 def _text_images(path: Path) -> list[ModelImage]:
-    images, lines = [], _text_lines(path)[::-1]
-    while lines:
-        if not (line := lines.pop()):
-            continue
-        _, *pose, camera_id, name = line.split(maxsplit=9)
-        # Some exporters leave out the line of keypoints when it is empty.
-        has_keypoints = bool(lines) and not re.search(r"\.[A-Za-z]{3,4}$", lines[-1])
-        rows = np.reshape(_numbers(lines.pop()) if has_keypoints else [], (-1, 3))
-        rows = rows[(rows[:, 2] >= 0) & (rows[:, 2] < 2**63)]
-        keypoints = np.zeros(len(rows), _KEYPOINT)
-        keypoints["xy"], keypoints["point_id"] = rows[:, :2], rows[:, 2]
-        w, x, y, z, *translation = _numbers(" ".join(pose))
-        images.append(ModelImage(name, int(camera_id), (w, x, y, z, *translation), keypoints))
+    """Lines are told apart by their shape, since exporters and editors drop or add empty ones."""
+    images: list[ModelImage] = []
+    for line in filter(None, _text_lines(path)):
+        words = line.split()
+        if images and len(words) % 3 == 0 and re.fullmatch(r"[-+.\de]+", words[-1]):
+            rows = np.reshape(_numbers(line), (-1, 3))
+            rows = rows[(rows[:, 2] >= 0) & (rows[:, 2] < 2**63)]
+            keypoints = np.zeros(len(rows), _KEYPOINT)
+            keypoints["xy"], keypoints["point_id"] = rows[:, :2], rows[:, 2]
+            images[-1] = replace(images[-1], keypoints=keypoints)
+        elif len(words) >= 10 and words[0].isdigit():
+            pose, name = tuple(_numbers(" ".join(words[1:8]))), line.split(maxsplit=9)[9]
+            images.append(ModelImage(name, int(words[8]), pose, np.zeros(0, _KEYPOINT)))
+        else:
+            raise ValueError(f"a line that starts with {line[:30]!r} is neither an image nor its keypoints")
     _check_whole(path, len(images))
     return images
 
@@ -160,15 +162,32 @@ def _text_points(path: Path) -> np.ndarray:
     with path.open("rb") as file:
         is_empty = next(numeric_lines(file), None) is None
         file.seek(0)
-        points = np.zeros(0, _POINT) if is_empty else np.loadtxt(numeric_lines(file), _POINT, usecols=range(7), ndmin=1)
-    _check_whole(path, len(points))
+        rows = np.zeros((0, 7)) if is_empty else np.loadtxt(numeric_lines(file), usecols=range(7), ndmin=2)
+    _check_whole(path, len(rows))
+    points = np.zeros(len(rows), _POINT)
+    points["id"], points["xyz"], points["rgb"] = rows[:, 0], rows[:, 1:4], np.nan_to_num(rows[:, 4:]).clip(0, 255)
     return points
+
+
+def _check_points(path: Path, points: np.ndarray, images: list[ModelImage]) -> None:
+    """A few points may have been deleted by hand, but not many that the header counts and the images observe."""
+    if 0 < len(points) < 0.95 * _stated_count(path):
+        observed = np.concatenate([points["id"], *(image.keypoints["point_id"] for image in images)])
+        if not np.isin(observed, points["id"]).all():
+            raise UserError(
+                f"{path} is cut short: it has {len(points):,} of {_stated_count(path):,} points. {_REMEDY} If you "
+                'removed the others on purpose, delete its line "# Number of points".'
+            )
 
 
 def _check_whole(path: Path, count: int) -> None:
     """Text that is cut short may still parse. People also delete records by hand, but as whole lines."""
     with path.open("rb") as file:
-        stated = re.search(rb"# Number of \w+: (\d+)", file.read(1000))
         file.seek(max(0, path.stat().st_size - 1))
-        if stated and count < int(stated[1]) and file.read() != b"\n":
-            raise ValueError(f"it has {count} of {int(stated[1])} records, and ends within a line")
+        if count < _stated_count(path) and file.read() != b"\n":
+            raise ValueError(f"it has {count} of {_stated_count(path)} records, and ends within a line")
+
+
+def _stated_count(path: Path) -> int:
+    with path.open("rb") as file:
+        return int(stated[1]) if (stated := re.search(rb"# Number of \w+: (\d+)", file.read(1000))) else 0

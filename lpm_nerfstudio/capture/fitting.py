@@ -18,9 +18,8 @@ def fitted(capture: Capture, project: Path, downscale_factor: int | None, finder
     capture = replace(capture, photographs=[_smallest(each, downscale_factor, finder) for each in masked])
     headers = [read_header(photograph.path) for photograph in capture.photographs]
     photographs, resized = [], []
-    for photograph, header, as_stored in zip(
-        capture.photographs, headers, posed_as_stored(capture, headers), strict=True
-    ):
+    stored, guessed = posed_as_stored(capture, headers)
+    for photograph, header, as_stored in zip(capture.photographs, headers, stored, strict=True):
         photograph = turned_upright(photograph, header) if as_stored else photograph
         size = header.size if photograph.upright else header.stored_size
         if not same_shape(size, photograph.lens.size):
@@ -31,6 +30,7 @@ def fitted(capture: Capture, project: Path, downscale_factor: int | None, finder
         turns = mask_turns(photograph.mask, header, as_stored) if photograph.mask and photograph.upright else 0
         photographs.append(replace(photograph, mask_turns=turns))
     notes = capture.notes + note("Taken to have been resized since their poses were computed", resized)
+    notes += note("Taken to be posed as they are stored, and not as EXIF turns them", guessed)
     if not any(photograph.mask for photograph in photographs):
         check_masks_match([photograph.path for photograph in photographs], project, finder)
     return replace(capture, photographs=photographs, notes=notes)

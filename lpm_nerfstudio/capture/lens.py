@@ -42,6 +42,8 @@ class Lens:
             case "FISHEYE624" if len(distortion) == 12:
                 return Lens("RAD_TAN_THIN_PRISM_FISHEYE", *size, (*intrinsics, *distortion))
             case "EQUIRECTANGULAR":
+                if abs(size[0] / 2 - size[1]) > 1 and abs(intrinsics[1] - size[1]) > 1 and intrinsics[1]:
+                    raise ValueError("an equirectangular picture must show the whole sphere")
                 return Lens("EQUIRECTANGULAR", *size, size)
         raise ValueError(f"{kind} is not a perspective, fisheye or equirectangular camera")
 

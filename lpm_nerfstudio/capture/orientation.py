@@ -12,19 +12,20 @@ _FEWEST_POINTS = 10
 _MOST_POINTS = 20_000
 
 
-def posed_as_stored(capture: Capture, headers: list[Header]) -> list[bool]:
-    """Whether each photograph's camera is that of its stored pixels.
+def posed_as_stored(capture: Capture, headers: list[Header]) -> tuple[list[bool], list[str]]:
+    """Whether each photograph's camera is that of its stored pixels, and the names of those for which it is a guess.
 
     Its shape tells, unless it is square or upside down. Then the points' colours do, or else the other photographs.
     """
     by_shape = [_by_shape(photograph, header) for photograph, header in zip(capture.photographs, headers, strict=True)]
     usual = False not in by_shape  # COLMAP and nerfstudio both ignore EXIF.
-    answers = []
+    answers, guessed = [], []
     for photograph, header, answer in zip(capture.photographs, headers, by_shape, strict=True):
         if answer is None and header.orientation != 1:
             answer = _by_colours(capture, photograph, header)
+            guessed += [photograph.name] * (answer is None and usual and True not in by_shape)
         answers.append(usual if answer is None else answer)
-    return answers
+    return answers, guessed
 
 
 def _by_shape(photograph: Photograph, header: Header) -> bool | None:

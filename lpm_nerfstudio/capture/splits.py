@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from lpm_nerfstudio.capture.checks import check_count
-from lpm_nerfstudio.capture.scene import Capture, Photograph, note
+from lpm_nerfstudio.capture.scene import Capture, Photograph, note, without
 from lpm_nerfstudio.errors import UserError
 
 HELD_OUT_EVERY = 8
@@ -32,6 +32,9 @@ def with_checked_times(capture: Capture, max_instants: int | None) -> Capture:
     """Either every photograph has a time, from 0 at the first instant to 1 at the last, or none has."""
     photographs = capture.photographs
     untimed = [each.name for each in photographs if each.time is None or not math.isfinite(each.time)]
+    if 0 < len(untimed) <= len(photographs) / 10:
+        capture = without(capture, dict.fromkeys(untimed, "the time is missing or not a number"))
+        photographs, untimed = capture.photographs, []
     if untimed and max_instants:
         raise UserError(f"{untimed[0]} of {capture.source} has no time. Give it one, or leave out --max-instants.")
     if all(each.time is None for each in photographs):

@@ -55,6 +55,12 @@ def undistorted_cameras(lens: Lens) -> tuple[UndistortedCamera, ...]:
     return (_brown_pinhole(lens) if lens.model in BROWN_MODELS else _inscribed_pinhole(lens),)
 
 
+def share_used(lens: Lens) -> float:
+    """How much of its picture the undistorted cameras see."""
+    rays = lens.rays(np.mgrid[0.01:1:0.02, 0.01:1:0.02].T * lens.size)
+    return float(np.any([camera.sees(rays @ camera.rotation) for camera in undistorted_cameras(lens)], axis=0).mean())
+
+
 def _brown_coefficients(lens: Lens) -> np.ndarray:
     values = lens.values
     return np.array([values.get(name, 0) for name in ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")], np.float32)

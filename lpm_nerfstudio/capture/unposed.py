@@ -12,7 +12,7 @@ from lpm_nerfstudio.capture.mask_checks import check_masks_match, share_kept
 from lpm_nerfstudio.capture.poses.posing import posed
 from lpm_nerfstudio.capture.scene import Capture, note
 from lpm_nerfstudio.capture.twins import twins_by_name, twins_note
-from lpm_nerfstudio.capture.video import frames_of
+from lpm_nerfstudio.capture.video import describe_video, frames_of
 from lpm_nerfstudio.errors import UserError
 
 WHAT_WORKS = (
@@ -38,7 +38,7 @@ def read_folder(folder: Path, lens: LensKind) -> Capture:
     videos = [path for path in media if path.suffix.lower() in VIDEO_SUFFIXES]
     unreadable = [path for path in media if path.suffix.lower() not in IMAGE_SUFFIXES | VIDEO_SUFFIXES]
     twins, stems = twins_by_name(stills), {path.with_suffix("") for path in stills}
-    live = [path for path in videos if path.with_suffix("") in stems and len(stills) >= MIN_IMAGES]
+    live = [path for path in videos if path.with_suffix("") in stems and len(stills) >= MIN_IMAGES and _is_short(path)]
     notes = note("Left out, because their format cannot be read. Convert them to JPEG", names(unreadable))
     notes += note("Left out, because their names say that they hold no photographs", names(passed_over))
     notes += note("Left out, because they are the clips of Live Photos", names(live)) + twins_note(names(sorted(twins)))
@@ -64,6 +64,14 @@ def read_folder(folder: Path, lens: LensKind) -> Capture:
     kinds = [f"{len(stills):,} photographs"] * bool(stills)
     kinds += [f"{len(images) - len(stills):,} frames of {', '.join(names([*video_of.values()]))}"]
     return replace(capture, kind=" and ".join(kinds) if video_of else "photographs", notes=notes + capture.notes)
+
+
+def _is_short(video: Path) -> bool:
+    try:
+        clip = describe_video(video)
+    except UserError:
+        return False
+    return 0 < clip.frames < 5 * clip.frames_per_second
 
 
 def _posed_with_masks(folder: Path, images: dict[str, Path], lens: LensKind, notes: tuple[str, ...]) -> Capture:

@@ -37,6 +37,7 @@ class Video:
     """Width and height as a player shows it."""
     frames: int
     """0 if the file does not say."""
+    frames_per_second: float
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def describe_video(video: Path) -> Video:
         if (frame := next(stream.container.decode(stream), None)) is None:  # type: ignore[attr-defined]
             raise _unreadable(video, "it has no frames")
         size = round(frame.width * encoding.pixel_aspect), frame.height
-        return Video(size[::-1] if frame.rotation % 180 else size, stream.frames)
+        return Video(size[::-1] if frame.rotation % 180 else size, stream.frames, float(stream.guessed_rate or 1))
 
 
 def frames_of(video: Path) -> tuple[Path, tuple[int, ...]]:
@@ -80,7 +81,9 @@ def _extract(video: Path, folder: Path) -> None:
         )
     for number, (frame, encoding) in enumerate(_watched(video, "Taking frames")):
         if number in chosen:
-            square = frame.to_image().resize((round(frame.width * encoding.pixel_aspect), frame.height))
+            pixels = frame.to_ndarray(format="rgb24")
+            field = pixels[::2] if frame.interlaced_frame else pixels  # The other field shows a later instant.
+            square = Image.fromarray(field).resize((round(frame.width * encoding.pixel_aspect), frame.height))
             save_frame(square.rotate(frame.rotation, expand=True), encoding, folder / f"{number:07}.jpg")
 
 

@@ -41,20 +41,23 @@ def has_a_video_for_each_pose(folder: Path) -> bool:
 
 
 def read_video_rig(folder: Path, downscale_factor: int | None, most_frames: int | None) -> Capture:
-    """The first camera is held out. A frame's time is its number."""
+    """The first camera is held out. Time is counted in frames of the fastest video."""
     rig = _cameras(folder)
     cameras = rig.photographs
     reduction = downscale_factor or automatic_reduction(cameras[0].lens)
     frames = rig_frames(folder, reduction, most_frames)
     files = [visible(frames / camera.name) for camera in cameras]
     photographs = []
-    for camera, paths in zip(cameras, files, strict=True):
+    rates = [describe_video(camera.path).frames_per_second for camera in cameras]
+    strides = [max(rates) / rate for rate in rates]
+    for camera, paths, stride in zip(cameras, files, strides, strict=True):
         reduced = replace(camera, lens=camera.lens.resized(*read_header(paths[0]).size), reduced_by=reduction)
         for number, path in enumerate(paths):
-            photographs.append(replace(reduced, name=f"{camera.name}/{path.name}", path=path, time=number))
+            name, time = f"{camera.name}/{path.name}", round(number * stride)
+            photographs.append(replace(reduced, name=name, path=path, time=time))
     check_count(folder, len(photographs))
-    longest = max(map(len, files))
-    short = [camera.path.name for camera, paths in zip(cameras, files, strict=True) if len(paths) < longest]
+    lengths = [round(len(paths) * stride) for paths, stride in zip(files, strides, strict=True)]
+    short = [camera.path.name for camera, length in zip(cameras, lengths, strict=True) if length < max(lengths)]
     return Capture(
         folder,
         f"rig of {len(cameras)} videos",

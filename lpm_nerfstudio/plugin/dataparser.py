@@ -45,6 +45,8 @@ class CaptureParser(DataParser):
     @cached_property
     def capture(self) -> "Capture":
         from lpm_nerfstudio.capture.layout import open_capture
+        from lpm_nerfstudio.capture.scene import evenly
+        from lpm_nerfstudio.capture.undistortion import share_used
 
         config = self.config
         for flag, value in {
@@ -60,6 +62,8 @@ class CaptureParser(DataParser):
         print(f"{capture.source}: {capture.kind}, {images}, {len(capture.points):,} points")
         for note in capture.notes:
             print(note)
+        if (share := min(share_used(each.lens) for each in evenly(capture.photographs, 20))) < 0.75:
+            print(f"The lens is too wide for one pinhole view, so only the middle {share:.0%} of a picture is used.")
         return capture
 
     @cached_property

@@ -85,7 +85,7 @@ def test_a_rational_lens_in_a_list(tmp_path):
     assert_shows_the_room(load(save_json(tmp_path / "transforms.json", content)), tolerance=1.5)
 
 
-def test_the_dark_corners_of_a_fisheye_are_not_trained_on(tmp_path):
+def test_the_dark_corners_of_a_fisheye_are_not_trained_on(tmp_path, capsys):
     lit = np.linalg.norm(scenes.pixel_grid(128, 96) - (64, 48), axis=-1, keepdims=True) < 41
     taken = [
         replace(shot, pixels=np.where(lit, 255, 0).repeat(3, -1).astype("u1")) for shot in scenes.shots(3, FISHEYE)
@@ -96,6 +96,7 @@ def test_the_dark_corners_of_a_fisheye_are_not_trained_on(tmp_path):
     for dataset in load(path), PinholeDataset(theirs):
         assert dataset.get_numpy_image(0).min() == 255
         assert min(dataset.get_numpy_image(0).shape[:2]) > 55
+    assert "only the middle 2" in capsys.readouterr().out
 
 
 def test_exposures_come_from_exif(tmp_path):

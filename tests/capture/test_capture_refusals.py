@@ -74,6 +74,18 @@ def test_a_truncated_text_model(name, tmp_path):
     assert_refused(tmp_path, path, "cut short")
 
 
+def test_text_points_that_are_cut_at_a_line_break(tmp_path):
+    path = cut(save_project(tmp_path, SHOTS, text=True) / "sparse/0/points3D.txt")
+    path.write_text(path.read_text().rpartition("\n")[0] + "\n")
+    assert_refused(tmp_path, path, "cut short")
+
+
+def test_a_panorama_that_is_not_a_whole_sphere(tmp_path):
+    save_images(tmp_path / "images", SHOTS)
+    content = camera_list(SHOTS) | {"camera_model": "EQUIRECTANGULAR"}
+    assert_refused(save_json(tmp_path / "transforms.json", content), "whole sphere")
+
+
 def test_cameras_that_are_all_bad(tmp_path):
     content = camera_list(SHOTS) | {"camera_model": "ORTHOPHOTO"}
     save_images(tmp_path / "images", SHOTS)

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 import torch
 from moving_scenes import ball_at, is_ball, write_moving_capture, write_panoptic, write_video_rig
 
+from lpm_nerfstudio.capture.video import describe_video
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin import photographs
 from lpm_nerfstudio.plugin.cameras import to_views
@@ -67,12 +69,17 @@ def test_panoptic_points_seed_the_scene(tmp_path):
     assert datasets(tmp_path)[0].metadata["points3D_rgb"].tolist() == [[255, 51, 0]] * 5
 
 
-def test_times_that_some_frames_lack_are_ignored_aloud(tmp_path, capsys):
+def test_one_frame_without_a_time_is_left_out_but_with_many_the_times_are_ignored(tmp_path, capsys):
     listing = json.loads((path := write_moving_capture(tmp_path) / "transforms.json").read_text())
     del listing["frames"][0]["time"]
     path.write_text(json.dumps(listing))
+    assert sum(len(dataset.cameras.times) for dataset in datasets(tmp_path)) == 23
+    assert "the time is missing or not a number (1): camera0_000.png" in capsys.readouterr().out
+    for frame in listing["frames"][1:4]:
+        frame["time"] = None
+    path.write_text(json.dumps(listing))
     assert [dataset.cameras.times for dataset in datasets(tmp_path)] == [None, None]
-    assert "because these have none (1): camera0_000.png" in capsys.readouterr().out
+    assert "because these have none (4): camera0_000.png" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -118,3 +125,14 @@ def test_a_posed_capture_with_llffs_poses_and_a_stray_video_is_no_rig(tmp_path):
     np.save(folder / "poses_bounds.npy", np.ones((24, 17)))
     (folder / "render.mp4").touch()
     assert len(CaptureParserConfig(data=folder).setup().capture.photographs) == 24
+
+
+def test_a_video_with_half_the_frame_rate_keeps_time_with_the_others(tmp_path):
+    video = write_video_rig(tmp_path / "rig") / "cam04.mp4"
+    rate, whole = describe_video(video).frames_per_second, video.rename(tmp_path / "whole.mp4")
+    every_other = ["-vf", r"select=not(mod(n\,2))", "-r", str(rate / 2), "-crf", "10"]
+    subprocess.run(["ffmpeg", "-nostdin", "-v", "error", "-i", whole, *every_other, "-frames", "2", video], check=True)
+    training, _ = datasets(tmp_path / "rig")
+    slow = [path.parent.name == "cam04" for path in training.image_filenames]
+    assert training.cameras.times[slow].flatten().tolist() == pytest.approx([0, 2 / 3])
+    assert_ball_in_place(training)

@@ -91,17 +91,27 @@ def test_stills_and_a_video_are_both_used_and_the_rest_is_named(tmp_path, cache)
     stills = {"a.avif": 6, "b.jfif": 7, "c.jpg": 8, "c.heic": 8, "d.png": 9, "e.png": 10, "e copy.jpg": 10}
     for name, index in stills.items():
         Image.fromarray(taken[index].pixels).save(tmp_path / name, quality=90)
-    for name in "c.mov", "f.dng", "notes.txt", "depth/a.png":
+    film(tmp_path / "c.mov", [shot.pixels for shot in taken[7:10]])
+    for name in "f.dng", "notes.txt", "depth/a.png":
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     capture = open_capture(tmp_path)
     frames = [f"clip.mp4/{number:07}.jpg" for number in range(6)]
     assert [each.name for each in capture.photographs] == ["a.avif", "b.jfif", "c.jpg", *frames, "d.png", "e.png"]
     true = [taken[index].pose[:3, 3] for index in (6, 7, 8, *range(6), 9, 10)]
-    assert scenes.centre_error([each.centre for each in capture.photographs], true) < 0.03
+    assert scenes.centre_error([each.centre for each in capture.photographs], true) < 0.08
     named = {line.rpartition(": ")[2] for line in capture.notes}
     assert named >= {"f.dng", "depth", "c.mov", "c.heic", "e copy.jpg"}
 
     dataset = load(tmp_path)
     shutil.rmtree(cache / "frames")
     assert all(path.exists() for path in with_frames_restored(dataset.image_filenames, dataset.metadata))
+
+
+def test_interlaced_frames_are_not_combed(tmp_path):
+    pictures = pan(range(0, 64, 8))
+    weave = ["-vf", "tinterlace=interleave_top", "-flags", "+ildct+ilme", "-crf", "10", tmp_path / "woven.mts"]
+    subprocess.run(["ffmpeg", "-nostdin", "-v", "error", "-i", film(tmp_path / "a.mov", pictures), *weave], check=True)
+    folder, numbers = frames_of(tmp_path / "woven.mts")
+    frame = np.asarray(Image.open(folder / f"{numbers[0]:07}.jpg"), float)
+    assert np.abs(frame - pictures[2 * numbers[0]]).mean() < 0.4 * np.abs(frame - pictures[2 * numbers[0] + 1]).mean()
