@@ -18,7 +18,7 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType, SimpleNamespace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 from unittest.mock import MagicMock, patch
 
 import psutil
@@ -36,6 +36,8 @@ from tyro import _docstrings
 from viser import ClientHandle, GuiButtonHandle, GuiInputHandle, ViserServer
 
 from lpm_nerfstudio.errors import UserError
+
+T = TypeVar("T")
 
 
 def require(holds: object, assumption: str) -> None:
@@ -82,6 +84,21 @@ def answer_help(method: str, answers: dict[str, Callable[[], str]]) -> None:
 def field_help(config: type, name: str) -> str:
     """The docstring of a dataclass's field, for which tyro has no public function."""
     return _docstrings.get_field_docstring(config, name, ()) or ""
+
+
+def allow_automatic_device() -> None:
+    """On nerfstudio's main branch, `ns-train` refuses any device that it does not list before it asks the config."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "entrypoint" and (listed := frame.f_globals.get("get_available_devices")):
+            frame.f_globals["get_available_devices"] = partial(list, {"auto", *listed()})
+
+
+# Datasets
+
+
+def without_file_cache(dataset_type: Callable[..., T]) -> Callable[..., T]:
+    """Nerfstudio's main branch passes datasets one more argument. Ours are cached by the datamanager."""
+    return lambda cache_compressed_images=False, **arguments: dataset_type(**arguments)
 
 
 # Opening a stored run

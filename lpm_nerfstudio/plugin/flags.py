@@ -62,7 +62,8 @@ RANGES = {name: allowed for allowed, names in _RANGES.items() for name in names.
 _WITHOUT_EFFECT = re.compile(
     r"_target|settings_version|longest_run|method_name|prompt|load_scheduler|mixed_precision|use_grad_scaler|"
     r"gradient_accumulation|num_rays_per_chunk|relative_log_filename|_on_gpu|eval_num_|eval_image_indices|"
-    r"cache_images_type|max_thread_workers|collider|loss_coefficients|n_split_samples|camera_optimizer\.(optimizer|scheduler)"
+    r"cache_images_type|max_thread_workers|collider|loss_coefficients|n_split_samples|camera_optimizer\.(optimizer|scheduler)|"
+    r"dataloader_num_workers|prefetch_factor|cache_compressed_images|mcmc_(opacity|scale)_reg"
 )
 """Nerfstudio's flags for other models. They are accepted, so that its commands can be pasted, but not listed."""
 

@@ -111,3 +111,16 @@ def test_a_renamed_part_of_the_viewer_is_reported_before_it_listens(monkeypatch,
     monkeypatch.delattr(name)
     with pytest.raises(UserError, match=name.rpartition(".")[2]):
         compat.HookedViewer(None, None, None, None)
+
+
+def test_ns_train_lets_the_config_choose_its_device(monkeypatch):
+    """Nerfstudio's main branch checks the device first."""
+    from nerfstudio.scripts import train
+
+    def save_config(config):
+        raise Reached(config.machine.device_type)
+
+    monkeypatch.setattr("lpm_nerfstudio.plugin.run_config.LpmTrainerConfig.save_config", save_config)
+    monkeypatch.setattr(sys, "argv", ["ns-train", "splatfacto-lpm"])
+    with pytest.raises(Reached, match="auto"):
+        train.entrypoint()
