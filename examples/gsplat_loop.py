@@ -1,4 +1,4 @@
-"""LPM in a plain gsplat training loop, without nerfstudio. The lines marked LPM are all that it adds."""
+"""LPM in a plain gsplat training loop, without nerfstudio. The lines that mention LPM are all that it adds."""
 
 import torch
 from torch import Tensor
@@ -11,10 +11,15 @@ RATES = dict(means=1.6e-4, quats=1e-3, scales=5e-3, opacities=0.05, features_dc=
 def train(views: lpm_ns.Views, images: Tensor, points: Tensor | None = None, steps: int = 30_000) -> tuple:
     """`views` are OpenCV pinholes, and `images` bytes, views × height × width × 3. All are on one device."""
     device, (_, height, width, _) = images.device, images.shape
-    known = {"config": lpm_ns.MatchingConfig(), "tracks": None, "seed_points": points, "device": device}  # LPM
-    matches = lpm_ns.match_views(views, lambda view: (images[view].cpu(), None), **known)  # LPM
-    lpm = lpm_ns.Lpm(views, matches.to(device), lpm_ns.LpmConfig(anchor_weight=0.2))  # LPM
-    first = lpm_ns.initial_gaussians(*(lpm.seed_points() if points is None else [points]))  # LPM can find the seeds
+
+    def photograph_of(view: int) -> tuple[Tensor, None]:
+        return images[view].cpu(), None  # and its mask
+
+    known = {"tracks": None, "seed_points": points, "device": device}
+    matches = lpm_ns.match_views(views, photograph_of, lpm_ns.MatchingConfig(), **known).to(device)  # LPM
+    lpm = lpm_ns.Lpm(views, matches, lpm_ns.LpmConfig(anchor_weight=0.2, dense_views=24), photographs=photograph_of)
+    seeded = lpm.seed_gaussians(None if points is None else (points, torch.empty(0, 3)))  # LPM
+    first = seeded or lpm_ns.initial_gaussians(points)
 
     extent = float((views.centres - views.centres.mean(0)).norm(dim=-1).max())
     params = {name: torch.nn.Parameter(values.to(device)) for name, values in first.items()}

@@ -1,8 +1,11 @@
 """When things happen, as shares of the run, so that a run of any length is a whole one."""
 
+import math
+
 FULL_RUN = 30_000
 QUICK_RUN = 3_000
 
+_VIEWS_OF_ONE_PLACE, _HIGHEST_RATE = 100, 2.25
 _RATE_WARMUP = 1_000
 _ANNEALED_SHARE, _LAST_RATE = 0.4, 0.05
 
@@ -28,6 +31,13 @@ def rate_warmup(run_length: int) -> int:
 
 
 def annealed_rate(step: int, run_length: int) -> float:
-    """A factor on a quick run's first learning rate: lower in longer runs, and falling towards the end of any."""
-    for_length = min(1.5, (QUICK_RUN / run_length) ** 0.3)
-    return for_length * min(1.0, _LAST_RATE + max(0, 1 - step / run_length) / _ANNEALED_SHARE)
+    """A factor on a learning rate that falls towards the end of the run."""
+    return min(1.0, _LAST_RATE + max(0, 1 - step / run_length) / _ANNEALED_SHARE)
+
+
+def rate_for_length(run_length: int, views: int) -> float:
+    """A factor on a quick run's learning rates. They are higher when each Gaussian is drawn in fewer steps.
+
+    Past some number of views, more of them mean a larger scene, of which each step draws a smaller part.
+    """
+    return min(_HIGHEST_RATE, math.sqrt(QUICK_RUN / run_length * max(1, views / _VIEWS_OF_ONE_PLACE)))

@@ -18,7 +18,9 @@ class LpmConfig:
     prune: bool = True
     """Remove as many Gaussians from the zones as were added: those that the pictures depend on least."""
     seed: bool = False
-    """If the capture has no points, start from the triangulated matches and not from a random cube."""
+    """Also start from Gaussians where the matches meet, and so never from a random cube."""
+    dense_views: int | None = 0
+    """How many views, spread over the capture, are matched at every pixel. None: one for 30 steps, and at least 24."""
     anchor_weight: float = 0.0
     """The weight of a loss that holds the rendered depth to the matches, on every other step."""
     views_per_round: int = 8

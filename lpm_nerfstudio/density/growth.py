@@ -14,7 +14,7 @@ from torch import Tensor
 from lpm_nerfstudio.density.lpm import Densifier, Lpm, Round
 from lpm_nerfstudio.density.operations import Offspring, clone_or_split
 from lpm_nerfstudio.density.population import Marked, Optimizers, Population, State, finite_rows
-from lpm_nerfstudio.density.priors import penalised_while_in_use
+from lpm_nerfstudio.density.priors import penalised_where_drawn
 from lpm_nerfstudio.density.statistics import add_saliency, add_screen_statistics
 from lpm_nerfstudio.errors import is_out_of_memory
 from lpm_nerfstudio.hosts.host import Params
@@ -72,10 +72,10 @@ class GrowthRule(Strategy):
         running = {"grad2d": None, "count": None, "error_maps": [], "last_round": {}}
         return running | {"scene_scale": scene_scale, "budget": sys.maxsize, "non_finite": 0}
 
-    def penalties(self, params: Params, drawn_opacities: Tensor, state: State, axes: int = 3) -> dict[str, Tensor]:
+    def penalties(self, params: Params, drawn_opacities: Tensor, axes: int = 3) -> dict[str, Tensor]:
         """Terms for the loss. The opacity penalty is instead added to the gradient of `drawn_opacities`."""
         if self.opacity_penalty:
-            drawn_opacities.register_hook(partial(penalised_while_in_use, state=state, weight=self.opacity_penalty))
+            drawn_opacities.register_hook(partial(penalised_where_drawn, weight=self.opacity_penalty))
         return self._scale_penalty(params, axes)
 
     def observe(

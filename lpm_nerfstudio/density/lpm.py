@@ -1,7 +1,7 @@
 """A round of Localized Points Management (Yang et al., CVPR 2025). docs/method.md lists where it departs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import partial
 
 import torch
@@ -11,14 +11,21 @@ from torch import Tensor
 from lpm_nerfstudio.density.config import LpmConfig
 from lpm_nerfstudio.density.operations import Offspring, spheres
 from lpm_nerfstudio.density.population import Marked, Population, State, highest, indices
-from lpm_nerfstudio.hosts.host import Host
+from lpm_nerfstudio.density.seeding import has_points, initial_gaussians, surface_gaussians
+from lpm_nerfstudio.hosts.host import Host, Rows
+from lpm_nerfstudio.matching.dense import SurfacePoints, match_densely
 from lpm_nerfstudio.matching.instants import groups_to_match
+from lpm_nerfstudio.matching.match import merged
+from lpm_nerfstudio.matching.photographs import Photographs
 from lpm_nerfstudio.matching.points import matched_points
 from lpm_nerfstudio.views import Matches, Views
 from lpm_nerfstudio.zones.anchors import Anchors
 from lpm_nerfstudio.zones.error_maps import ErrorMaps, error_map
 from lpm_nerfstudio.zones.membership import Membership, locate
 from lpm_nerfstudio.zones.zones import Zones, find_zones
+
+_FEWEST_SEEDS = 200
+_SEEDED_SHARE = 0.7  # of the budget; the rest is for growth
 
 
 @dataclass(frozen=True)
@@ -56,17 +63,31 @@ class Lpm:
     matches: Matches
     config: LpmConfig = field(default_factory=LpmConfig)
     host: Host = field(default_factory=Host)
+    photographs: InitVar[Photographs | None] = None
+    """Needed for dense matches."""
     is_paused: bool = False
     last_round: Round | None = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, photographs: Photographs | None) -> None:
+        self._surface: SurfacePoints | None = None
+        if self.config.dense_views and photographs is not None and self.views.times is None:
+            dense, self._surface = match_densely(self.views, photographs, self.matches, self.config.dense_views)
+            self.matches = merged([self.matches, *dense])
         # Both read from the device, which a training step must not wait for.
         self._matched = set(torch.cat(groups_to_match(self.views.to("cpu"))).tolist())
         self._anchors = Anchors.of(self.matches, self.views) if self.config.anchor_weight else None
 
-    def seed_points(self) -> tuple[Tensor, Tensor] | None:
-        """Positions and colours to start from, unless the matches are too few."""
-        return matched_points(self.matches, self.views)
+    def seed_gaussians(
+        self, points: tuple[Tensor, Tensor] | None = None, sh_degree: int = 3, most: int | None = None
+    ) -> Rows | None:
+        """Gaussians to start from, given the capture's own points and colours. None if the matches add nothing."""
+        surface = self._surface if self._surface is not None and len(self._surface) >= _FEWEST_SEEDS else None
+        if surface is not None:
+            points = points if has_points(points) else matched_points(self.matches, self.views)
+            return surface_gaussians(surface, points, sh_degree, most and int(_SEEDED_SHARE * most))
+        if has_points(points) or (points := matched_points(self.matches, self.views)) is None:
+            return None
+        return initial_gaussians(*points, sh_degree, most)
 
     def anchor_loss(self, view_id: int, depth: Tensor, alpha: Tensor) -> Float[Tensor, ""]:
         """Holds a view's rendered depth to its matches."""

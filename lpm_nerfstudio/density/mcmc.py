@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lpm_nerfstudio.density.growth import GrowthRule, remove_non_finite
 from lpm_nerfstudio.density.operations import axes
-from lpm_nerfstudio.density.population import Population, State, indices
+from lpm_nerfstudio.density.population import Population, indices
 from lpm_nerfstudio.hosts.host import Params
 from lpm_nerfstudio.schedule import scaled
 
@@ -39,7 +39,7 @@ class McmcStrategy(GrowthRule):
         weights = {"prune_opa": 0.005, "opacity_penalty": 0.01, "scale_penalty": 0.01, "noise_lr": cls.noise_lr}
         return super().defaults(run_length) | steps | weights
 
-    def penalties(self, params: Params, drawn_opacities: Tensor, state: State, axes: int = 3) -> dict[str, Tensor]:
+    def penalties(self, params: Params, drawn_opacities: Tensor, axes: int = 3) -> dict[str, Tensor]:
         """Every Gaussian pays, in view or not, since those that fade are moved to where they are needed."""
         opacity = self.opacity_penalty * params["opacities"].sigmoid().mean()
         return {"opacity_penalty": opacity} | self._scale_penalty(params, axes)

@@ -6,11 +6,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lpm_nerfstudio.density.population import State
 from lpm_nerfstudio.hosts.host import Params
 
 _CHECKED = 4096
-_PENALISED_STEPS = 48
 
 
 @torch.no_grad()
@@ -27,20 +25,13 @@ def limit_angular_size(params: Params, cameras: Float[Tensor, "views 3"], most: 
         scales[chosen] = scales[chosen].minimum(distances.clamp(min=1e-6).log() + math.log(most))
 
 
-def penalised_while_in_use(gradient: Float[Tensor, " gaussians"], state: State, weight: float) -> Tensor:
-    """Adds a penalty's gradient to that of the opacities, for the Gaussians that a recent view has drawn.
+def penalised_where_drawn(gradient: Float[Tensor, " gaussians"], weight: float) -> Tensor:
+    """Adds to the opacities' gradient that of their mean over the Gaussians that this view draws.
 
-    Adam takes full steps on any lone gradient, so in a large capture a plain penalty would erase whatever waits long
-    for its next view.
+    A Gaussian pays once for each view that can defend it, so what few of many views see is not erased.
     """
-    idle = state.get("idle", _PENALISED_STEPS) + 1
-    state["idle"] = idle = (gradient == 0) * idle
-    return gradient + (idle < _PENALISED_STEPS) * (weight / max(len(gradient), 1))
-
-
-def long_unused(state: State, views: int) -> Tensor | bool:
-    """The Gaussians that no view has drawn in two passes over them all. They would show only from new viewpoints."""
-    return state.get("idle", 0) > 2 * views + _PENALISED_STEPS
+    drawn = gradient.sign().abs_()
+    return gradient.addcmul(drawn, weight / drawn.sum().clamp(min=1))
 
 
 @torch.no_grad()

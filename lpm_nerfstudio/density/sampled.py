@@ -7,7 +7,6 @@ import torch
 from lpm_nerfstudio.density.growth import GrowthRule, add_offspring, remove_non_finite
 from lpm_nerfstudio.density.operations import Offspring, split_lengthwise
 from lpm_nerfstudio.density.population import Marked, Population, State, highest
-from lpm_nerfstudio.density.priors import long_unused
 from lpm_nerfstudio.views import Views
 
 
@@ -21,23 +20,25 @@ class SampledStrategy(GrowthRule):
     """Culls Gaussians that are longer than this share of the scene's scale."""
     prune_scale2d: float | None = None
     """Culls Gaussians whose radius on screen is more than this share of the image."""
-    _view_count: int | None = field(default=None, init=False)
+    _steps_per_pass: float | None = field(default=None, init=False)
 
     RESOLUTION_STEPS = 5_000
 
     @classmethod
     def defaults(cls, run_length: int) -> dict[str, float]:
-        own = {"refine_every": min(max(20, run_length // 60), 200), "prune_opa": 0.01, "opacity_penalty": 0.01}
+        own = {"refine_every": max(20, run_length // 60), "prune_opa": 0.01, "opacity_penalty": 0.01}
         return super().defaults(run_length) | own | {"growth_share": cls.growth_share}
 
     def use_views(self, views: Views, ranks: int = 1) -> None:
-        self._view_count = len(views)
+        self._steps_per_pass = len(views) / ranks
 
     def initialize_state(self, scene_scale: float = 1.0) -> State:
         return super().initialize_state(scene_scale) | ({} if self.prune_scale2d is None else {"radii": None})
 
     def _grow_and_cull(self, population: Population, step: int) -> None:
         remove_non_finite(population)
+        state = population.state
+        state["idle"] = (state["grad2d"] == 0) * (state.get("idle", 0) + self.refine_every)
         add_offspring(population, self._offspring(population, step))
         population.replace(self._culled(population), [])
 
@@ -52,8 +53,8 @@ class SampledStrategy(GrowthRule):
 
     def _culled(self, population: Population) -> Marked:
         culled = population.opacities < self.prune_opa
-        if self._view_count is not None:
-            culled |= long_unused(population.state, self._view_count)
+        if self._steps_per_pass is not None:  # What no view has drawn for two passes would show only from elsewhere.
+            culled |= population.state["idle"] > 2 * self._steps_per_pass
         if self.prune_scale3d is not None:
             culled |= population.sizes > self.prune_scale3d * population.state["scene_scale"]
         if self.prune_scale2d is not None:

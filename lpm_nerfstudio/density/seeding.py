@@ -6,12 +6,15 @@ import torch
 from jaxtyping import Float
 from scipy.spatial import KDTree
 from torch import Tensor
+from torch.nn import functional
 
 from lpm_nerfstudio.density.operations import colour_features
 from lpm_nerfstudio.hosts.host import Rows
+from lpm_nerfstudio.matching.dense import SurfacePoints
 
 _NEIGHBOURS = 3
 _OPACITY = 0.1
+_SURFACE_OPACITY, _SURFACE_SIZE, _SURFACE_THICKNESS = 0.4, 0.7, 0.2
 
 
 def has_points(seed_points: tuple[Tensor, Tensor] | None) -> bool:
@@ -38,6 +41,32 @@ def initial_gaussians(
         "features_rest": torch.zeros(count, (sh_degree + 1) ** 2 - 1, 3),
         "opacities": torch.full((count, 1), _OPACITY).logit(),
     }
+
+
+def surface_gaussians(
+    surface: SurfacePoints, sparse: tuple[Tensor, Tensor] | None, sh_degree: int = 3, most: int | None = None
+) -> Rows:
+    """Flat Gaussians that lie in the surface, and round ones on the sparse points, of which there are no more."""
+    points, colours = sparse or (torch.empty(0, 3), torch.empty(0, 3))
+    if len(colours) != len(points):
+        colours = torch.full_like(points, 128)
+    kept = torch.randperm(len(points))[: len(surface)]
+    if most is not None and (total := len(surface) + len(kept)) > most:
+        kept = kept[: len(kept) * most // total]
+        surface = surface[torch.randperm(len(surface))[: most - len(kept)].sort().values.to(surface.positions.device)]
+    points = torch.cat([surface.positions.cpu(), points.cpu()[kept]])
+    rows, count = (
+        initial_gaussians(points, torch.cat([255 * surface.colours.cpu(), colours.cpu()[kept]]), sh_degree),
+        len(surface),
+    )
+    rows["scales"] += math.log(_SURFACE_SIZE)
+    rows["scales"][:count].clamp_(max=(3 * surface.spacings.cpu()).log()[:, None])  # A stray point must not be a cloud.
+    rows["scales"][:count, 2] += math.log(_SURFACE_THICKNESS)
+    x, y, z = surface.normals.cpu().T
+    x, y = (each.where(z >= 0, -each) for each in (x, y))  # The quaternion turns z to the normal, or to its opposite.
+    rows["quats"][:count] = functional.normalize(torch.stack([1 + z.abs(), -y, x, torch.zeros_like(x)], dim=-1))
+    rows["opacities"][:count] = math.log(_SURFACE_OPACITY / (1 - _SURFACE_OPACITY))
+    return rows
 
 
 def _random_rotations(count: int) -> Float[Tensor, "count 4"]:

@@ -1,5 +1,7 @@
 """How far away the scene is from each view. A baseline is long or short only in relation to that."""
 
+import math
+
 import torch
 from jaxtyping import Float, Int
 from scipy.spatial import KDTree
@@ -10,7 +12,7 @@ from lpm_nerfstudio.matching.matcher import PairMatcher
 from lpm_nerfstudio.matching.neighbours import in_frame
 from lpm_nerfstudio.views import Views
 
-SEED_POINTS_USED = 10_000
+_MOST_POINTS, _VIEWS_MEASURED, _CELLS = 30_000, 64, 8
 VIEWS_SOUNDED = 8
 VIEWS_TRIED = 32
 
@@ -21,8 +23,7 @@ def scene_depths(
     """Each view's typical depth. All are NaN if neither the seed points nor the photographs tell any."""
     depths = torch.full((len(views),), torch.nan)
     if seed_points is not None:
-        sample = seed_points[_fixed_shuffle(len(seed_points))[:SEED_POINTS_USED]]
-        depths = torch.tensor([_depth_of_points(views[view], sample) for view in range(len(views))])
+        depths = _depths_of_points(views, seed_points)
     # Poses alone cannot tell a drone's survey from a slow pan, so without points the photographs have to.
     if depths.isnan().all():
         for view in _fixed_shuffle(len(views))[:VIEWS_TRIED].tolist():
@@ -32,14 +33,32 @@ def scene_depths(
     return _filled_from_nearest(views, depths)
 
 
+def typical_depth(views: Views, points: Float[Tensor, "points 3"]) -> float | None:
+    """The one length that rates and limits follow. None if no view has a point in its frame."""
+    depth = float(_depths_of_points(views.to("cpu"), points.float().cpu()).nanmedian())
+    return depth if depth > 0 else None
+
+
 def _fixed_shuffle(count: int) -> Int[Tensor, " count"]:
     """The same order in every run, leaving the global random state alone."""
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))
 
 
-def _depth_of_points(view: Views, points: Float[Tensor, "points 3"]) -> float:
-    in_camera = points @ view.rotations.T + view.world_to_camera[:3, 3]
-    return in_camera[in_frame(view, in_camera), 2].nanmedian().item()
+def _depths_of_points(views: Views, points: Float[Tensor, "points 3"]) -> Float[Tensor, " views"]:
+    """For some of the views, the median over the picture of the nearest point. NaN for the others.
+
+    A median over the points would grow with the length of a street, of which the first view has all in its frame.
+    """
+    points = points[:: math.ceil(len(points) / _MOST_POINTS) or 1]
+    depths = torch.full((len(views),), torch.nan)
+    for index in _fixed_shuffle(len(views))[:_VIEWS_MEASURED].tolist():
+        view = views[index]
+        local = torch.addmm(view.world_to_camera[:3, 3], points, view.rotations.T)
+        local = local[in_frame(view, local)]
+        x, y = (view.to_pixels(local[:, :2] / local[:, 2:]) / view.sizes * _CELLS).long().clamp(max=_CELLS - 1).T
+        nearest = local.new_full((_CELLS**2,), torch.nan)
+        depths[index] = nearest.scatter_reduce_(0, y * _CELLS + x, local[:, 2], "amin", include_self=False).nanmedian()
+    return depths
 
 
 def _depth_by_matching(views: Views, view: int, match_pair: PairMatcher) -> float:

@@ -33,12 +33,14 @@ def _annealed(rate: float, decay: float = 1.0) -> dict:
 
 
 def annealed_optimizers() -> dict:
-    rates = {"features_dc": 0.005, "features_rest": 0.0005, "opacities": 0.05, "scales": 0.01, "quats": 0.004}
-    return {"means": _annealed(6.4e-4, decay=0.05), **{name: _annealed(rate) for name, rate in rates.items()}}
+    rates = {"features_dc": 0.01, "features_rest": 0.0007, "opacities": 0.04, "scales": 0.016, "quats": 0.0065}
+    return {"means": _annealed(5e-4, decay=0.05), **{name: _annealed(rate) for name, rate in rates.items()}}
 
 
 def best_model() -> LpmModelConfig:
-    lpm = LpmConfig(seed=True, anchor_weight=0.2, views_per_round=4, most_densified=0.02, reset_views=1)
+    lpm = LpmConfig(
+        seed=True, dense_views=None, anchor_weight=0.2, views_per_round=4, most_densified=0.02, reset_views=1
+    )
     photographs = PhotographsConfig(exposure=True, passers_by=True, blur=True, poses=True)
     return LpmModelConfig(
         strategy="sampled", lpm=lpm, photographs=photographs, ssim_lambda=0.3, harmonic_decay=1.2, max_angular_size=0.3

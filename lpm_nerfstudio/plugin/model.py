@@ -14,7 +14,12 @@ from torch import Tensor
 from lpm_nerfstudio.density.lpm import Lpm
 from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size
+from lpm_nerfstudio.density.rig import Rig
 from lpm_nerfstudio.density.seeding import has_points, initial_gaussians
+from lpm_nerfstudio.hosts.host import Rows
+from lpm_nerfstudio.matching.depths import typical_depth
+from lpm_nerfstudio.matching.photographs import Photographs
+from lpm_nerfstudio.matching.points import matched_points
 from lpm_nerfstudio.photographs.cells import Shot
 from lpm_nerfstudio.photographs.corrections import Corrections
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views, world_to_camera
@@ -27,7 +32,9 @@ from lpm_nerfstudio.views import Matches
 
 _VIEWER_BACKGROUND = (0.1490, 0.1647, 0.2157)  # what Splatfacto shows behind a scene trained on random backgrounds
 _STEPS_PER_PSNR = 10
-_STEPS_PER_PRIOR = 20
+_FEWEST_STEPS_PER_PRIOR, _MOST_PRIORS = 20, 240  # Each touches every Gaussian, however few are in view.
+_NEAR_SHARE = 0.05
+_MOST_SEEDS_AT_FIRST = 500_000  # before the budget is known
 
 
 class LpmModel(SplatfactoModel):
@@ -40,38 +47,56 @@ class LpmModel(SplatfactoModel):
         self.host, self.strategy = config.host.setup(), config.rule(**config.rule_settings())
         self.strategy_state = self.strategy.initialize_state(scene_scale=1.0)
         self.gauss_params = torch.nn.ParameterDict()
-        self._seed(self.seed_points, "cpu")
+        self._seed("cpu")
         self.camera_optimizer = config.camera_optimizer.setup(num_cameras=self.num_train_data, device="cpu")
         self.corrections = Corrections(config.photographs, self.num_train_data)
         if config.use_bilateral_grid:
             self.bil_grids = BilateralGrid(self.num_train_data, *config.grid_shape)
         is_random = config.background_color == "random"
         self.background_color = torch.tensor(_VIEWER_BACKGROUND) if is_random else get_color(config.background_color)
-        self.step, self.crop_box, self._pyramid, self.near_plane = 0, None, Pyramid(), NEAR_PLANE
+        self.step, self.crop_box, self._pyramid = 0, None, Pyramid()
+        self.scene_depth = 1.0
+        """How far away the views see the scene."""
+        self.rig: Rig | None = None
 
-    def _seed(self, points: tuple[Tensor, Tensor] | None, device: torch.device | str) -> None:
-        config = self.config
-        if points is None or config.random_init or not has_points(points):
-            points = (torch.rand(config.num_random, 3) - 0.5) * config.random_scale, torch.empty(0, 3)
-        rows = initial_gaussians(*points, config.sh_degree, self.strategy.max_gaussians)
+    def _seed(self, device: torch.device | str, rows: Rows | None = None) -> None:
+        """Without `rows`, from the capture's points or else a random cube."""
+        config, points = self.config, self.seed_points
+        if rows is None:
+            if points is None or config.random_init or not has_points(points):
+                points = (torch.rand(config.num_random, 3) - 0.5) * config.random_scale, torch.empty(0, 3)
+            rows = initial_gaussians(*points, config.sh_degree, self.strategy.max_gaussians or _MOST_SEEDS_AT_FIRST)
         for name, values in self.host.with_own_parameters(rows).items():
             self.gauss_params[name] = torch.nn.Parameter(values.to(device))
 
-    def use_capture(self, cameras: Cameras, matches: Matches | None) -> None:
+    def use_capture(self, cameras: Cameras, matches: Matches | None, photographs: Photographs | None = None) -> None:
         """Takes the training cameras and their matches. It may replace the Gaussians, so it comes before optimisers."""
         config, strategy, self._cameras = self.config, self.strategy, cameras.to(self.device)
-        views = to_views(self._cameras)
+        views, lpm, rows = to_views(self._cameras), None, None
         self.host.use_views(views)
         strategy.use_views(views)
-        strategy.max_gaussians = config.max_gs_num or strategy.default_budget(views)
-        if self.num_points > strategy.max_gaussians:
-            self._seed(self.seed_points, self.device)
-        if matches is None:
-            return
-        lpm = strategy.lpm = Lpm(views, matches.to(self.device), config.lpm, self.host)
-        if config.lpm.seed and not has_points(self.seed_points):
-            self._seed(lpm.seed_points(), self.device)
-        self.host.use_matches(self.gauss_params, lpm.matches)
+        budget = strategy.max_gaussians = config.max_gs_num or strategy.default_budget(views)
+        if matches is not None:
+            lpm = strategy.lpm = Lpm(views, matches.to(self.device), config.lpm, self.host, photographs)
+            if config.lpm.seed and not config.random_init:
+                rows = lpm.seed_gaussians(self.seed_points, config.sh_degree, budget)
+        if rows is not None or self.num_points > budget or self.num_points == _MOST_SEEDS_AT_FIRST:
+            self._seed(self.device, rows)
+        if lpm is not None:
+            self.host.use_matches(self.gauss_params, lpm.matches)
+        known = self.seed_points if has_points(self.seed_points) or lpm is None else matched_points(lpm.matches, views)
+        self.scene_depth = (known and typical_depth(views, known[0])) or 1.0
+
+    @property
+    def near_plane(self) -> float:
+        """gsplat's, unless the scene is small for its units."""
+        return min(NEAR_PLANE, _NEAR_SHARE * self.scene_depth) if self.rig is None else self.rig.near_plane
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.scene_depth, dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.scene_depth = float(state)
 
     def follow_schedules(self, ranks: int = 1) -> None:
         """For when the config has been fitted to another length during the run."""
@@ -101,8 +126,7 @@ class LpmModel(SplatfactoModel):
     @torch.no_grad()
     def on_step_end(self, step: int) -> None:
         self.strategy.end_step(self.population, step)
-        if step % _STEPS_PER_PRIOR == 0:
-            self._apply_priors(step)
+        self._apply_priors(step)
         self.host.on_step_end(self.gauss_params, step)
 
     @torch.no_grad()
@@ -114,11 +138,15 @@ class LpmModel(SplatfactoModel):
 
     def _apply_priors(self, step: int) -> None:
         config, stop = self.config, self.config.stop_priors_at or 0
+        turn, wait = divmod(step, interval := max(_FEWEST_STEPS_PER_PRIOR, stop // _MOST_PRIORS))
+        if wait:
+            return
         if config.max_angular_size is not None:
-            centres = self._cameras.camera_to_worlds[..., 3]
-            limit_angular_size(self.gauss_params, centres, config.max_angular_size, step // _STEPS_PER_PRIOR)
+            limit_angular_size(self.gauss_params, self._cameras.camera_to_worlds[..., 3], config.max_angular_size, turn)
         if config.harmonic_decay and 0 < step < stop:
-            decay_harmonics(self.gauss_params, config.harmonic_decay * _STEPS_PER_PRIOR / stop)
+            decay_harmonics(self.gauss_params, config.harmonic_decay * interval / stop)
+        if self.rig is not None:
+            self.rig.clear_near_plane(self.gauss_params)
 
     @property
     def _is_anchored(self) -> bool:
@@ -155,6 +183,7 @@ class LpmModel(SplatfactoModel):
         step, prefix = self.step, "gauss_params."
         rows = {name.removeprefix(prefix): values for name, values in state.items() if name.startswith(prefix)}
         state = state | {prefix + name: values for name, values in self.host.from_checkpoint(rows).items()}
+        state.setdefault("_extra_state", self.get_extra_state())  # which Splatfacto and format 1 lack
         super().load_state_dict(state, **kwargs)
         self.step = step  # Splatfacto pretends to be at 30,000, which would switch on untrained harmonics
 
@@ -218,8 +247,7 @@ class LpmModel(SplatfactoModel):
         if self.training:
             outputs["penalties"] = self.host.losses(rendering, pinhole.intrinsics, self.step)
             if gaussians.opacities.requires_grad:
-                state, axes = self.strategy_state, self.host.axes
-                outputs["penalties"] |= self.strategy.penalties(self.gauss_params, gaussians.opacities, state, axes)
+                outputs["penalties"] |= self.strategy.penalties(self.gauss_params, gaussians.opacities, self.host.axes)
         else:
             outputs |= self.host.outputs(rendering, pinhole.world_to_camera)
         if shows_depth and not (self.training and self._is_anchored):

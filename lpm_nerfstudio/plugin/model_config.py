@@ -88,7 +88,7 @@ class LpmModelConfig(SplatfactoModelConfig):
     max_angular_size: float | None = None
     """The largest standard deviation of a Gaussian, over its distance from the nearest camera. None: no limit."""
     refine_every: int | None = None  # type: ignore[assignment]
-    """The steps between refinements. None: 100; for sampled a sixtieth of the run, from 20 to 200."""
+    """The steps between refinements. None: 100; for sampled a sixtieth of the run, and at least 20."""
     warmup_length: int | None = None  # type: ignore[assignment]
     """The step after which Gaussians are added and removed. None: a sixtieth of the run."""
     resolution_schedule: int | None = None  # type: ignore[assignment]
@@ -120,6 +120,8 @@ class LpmModelConfig(SplatfactoModelConfig):
         for name, value in {**values, **schedule.milestones(run_length)}.items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
+        if self.lpm.dense_views is None:
+            self.lpm.dense_views = max(24, run_length * ranks // 30)
         self.host.fit_to_run(run_length)
 
     def rule_settings(self) -> dict[str, Any]:
@@ -179,7 +181,7 @@ class DecayConfig(ExponentialDecaySchedulerConfig):
 
 @dataclass
 class AnnealConfig(SchedulerConfig):
-    """A learning rate that is given for 3,000 steps. It is lower in longer runs, and falls as the run ends."""
+    """A learning rate that is given for 3,000 steps and a scene 1 unit away. It follows both, and falls at the end."""
 
     decay: float = 1.0
     """A further factor, reached exponentially over the run."""
@@ -189,6 +191,9 @@ class AnnealConfig(SchedulerConfig):
     def fit_to_run(self, run_length: int) -> None:
         if self.max_steps is None:
             self.max_steps = run_length
+
+    def factor(self, views: int) -> float:
+        return schedule.rate_for_length(self.max_steps or schedule.FULL_RUN, views)
 
     def setup(self, **kwargs: Any) -> "AnnealConfig":
         return self

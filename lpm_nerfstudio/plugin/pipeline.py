@@ -10,9 +10,9 @@ from nerfstudio.pipelines.base_pipeline import VanillaPipeline
 from torch import Tensor
 
 from lpm_nerfstudio.density.population import finite_rows
+from lpm_nerfstudio.density.rig import Rig
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.health import require_gsplat
-from lpm_nerfstudio.hosts.near_plane import near_plane
 from lpm_nerfstudio.photographs.findings import Finding
 from lpm_nerfstudio.plugin import corrections
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
@@ -36,7 +36,8 @@ class LpmPipeline(VanillaPipeline):
         if self.moves:
             self.datamanager.require_times()
         corrections.prepare(self)
-        self.model.near_plane = near_plane(to_views(self.datamanager.train_dataset.cameras))
+        datasets = self.datamanager.train_dataset, self.datamanager.eval_dataset
+        self.model.rig = Rig.of(*(to_views(each.cameras.to(self.device)) for each in datasets if len(each)))
 
     def get_training_callbacks(self, attributes: TrainingCallbackAttributes) -> list[TrainingCallback]:
         def survey(step: int) -> None:

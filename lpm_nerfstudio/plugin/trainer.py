@@ -100,7 +100,7 @@ class LpmTrainer(Trainer):
             origin.require_same_frame(datamanager.train_dataparser_outputs)
         datamanager.cached_train  # noqa: B018  A broken image must stop the run now.
         matches = self.ranks.match(datamanager) if model.config.lpm.enabled else None
-        model.use_capture(datamanager.train_dataset.cameras, matches)
+        model.use_capture(datamanager.train_dataset.cameras, matches, datamanager._photograph)
         model.follow_schedules(self.ranks.count)
         if origin and checkpoint:
             self._continue(origin, checkpoint)

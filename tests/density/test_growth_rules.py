@@ -7,12 +7,12 @@ import torch
 from gsplat.strategy import DefaultStrategy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from wall import Training, blobs, cameras, draw, painted_wall, wall_points
+from wall import Training, blobs, cameras, draw, joined, painted_wall, wall_points
 
 from lpm_nerfstudio.density import population as populations
 from lpm_nerfstudio.density.mcmc import McmcStrategy, shared_among
 from lpm_nerfstudio.density.operations import split_lengthwise
-from lpm_nerfstudio.density.priors import limit_angular_size, long_unused, penalised_while_in_use
+from lpm_nerfstudio.density.priors import limit_angular_size, penalised_where_drawn
 from lpm_nerfstudio.density.sampled import SampledStrategy
 from lpm_nerfstudio.density.strategy import ThresholdStrategy
 
@@ -128,11 +128,14 @@ def test_running_out_of_memory_half_way_through_growth_leaves_the_population_who
     assert all(values.reshape(len(values), -1)[:, 0].tolist() == [1, 2, 3, 4, 5] for _, values in population._tensors())
 
 
-def test_the_opacity_penalty_spares_a_gaussian_that_waits_for_its_view():
-    state, penalised = {}, torch.zeros(3)
-    for step in range(300):
-        gradient = torch.tensor([1.0, step == 10, 0])
-        penalised += penalised_while_in_use(gradient, state, weight=3) - gradient
-    assert penalised.tolist() == [300, 48, 0]
-    assert long_unused(state, views=500).tolist() == [False, False, False]
-    assert long_unused(state, views=130).tolist() == [False, False, True]
+@pytest.mark.parametrize("elsewhere", [0, 1000])
+def test_the_opacity_penalty_does_not_depend_on_what_is_out_of_view(elsewhere):
+    gradient = torch.cat([torch.tensor([1.0, -2, 0.5]), torch.zeros(elsewhere)])
+    assert (penalised_where_drawn(gradient, weight=3) - gradient).tolist() == [1] * 3 + [0] * elsewhere
+
+
+def test_what_no_view_draws_for_two_passes_is_culled():
+    behind = blobs(torch.tensor([[0.0, 0, -9]]), [0.1] * 3, torch.ones(1, 3))
+    training = Training(joined(painted_wall(), behind), SampledStrategy, {"enabled": False}, refine_every=6)
+    training.strategy.use_views(training.views)
+    assert [bool(training.run(6).params["means"].min() < -8) for _ in range(3)] == [True, True, False]

@@ -26,7 +26,7 @@ expected = wall.draw(truth, new_view).colour
 error = (wall.draw(params, new_view).colour - expected).square().mean()
 counts = strategy.last_round.counts
 assert counts["zones"] and counts["densified"] + counts["inserted"] and counts["pruned"], counts
-assert len(params["means"]) > len(strategy.lpm.seed_points()[0])
+assert len(params["means"]) > len(strategy.lpm.seed_gaussians()["means"])
 assert error < 0.8 * expected.var(), (error, expected.var())
 """
 

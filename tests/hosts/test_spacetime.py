@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -11,13 +10,13 @@ from lpm_nerfstudio.density.config import LpmConfig
 from lpm_nerfstudio.density.lpm import Densifier, repair
 from lpm_nerfstudio.density.operations import split_lengthwise
 from lpm_nerfstudio.density.population import Population
+from lpm_nerfstudio.density.rig import Rig
 from lpm_nerfstudio.density.strategy import ThresholdStrategy
-from lpm_nerfstudio.hosts.near_plane import near_plane
 from lpm_nerfstudio.hosts.spacetime import SpacetimeHost
 from lpm_nerfstudio.matching.points import matched_points, sighting_times
 from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.motion import advance, advance_with_torch
-from lpm_nerfstudio.render.types import NEAR_PLANE, Gaussians
+from lpm_nerfstudio.render.types import Gaussians
 from lpm_nerfstudio.views import Matches, Views
 from lpm_nerfstudio.zones.error_maps import ErrorMaps, error_map
 from lpm_nerfstudio.zones.zones import find_zones
@@ -141,16 +140,13 @@ def test_seeds_have_the_times_of_their_matches():
     assert (last == LATE).all()
 
 
-def test_a_rigs_camera_sees_past_the_wall_that_it_is_fixed_to():
-    views = pair_of_cameras()
-    near = near_plane(views)
-    assert near_plane(replace(views, times=None)) == NEAR_PLANE
-    assert near_plane(replace(views, times=torch.linspace(0, 1, 4))) == NEAR_PLANE
-    for mean, is_seen in ((0.05, 0, 0.05), False), (TARGET, True):
-        params = one_gaussian(mean, EARLY, 1)
-        assert drawn(params, views[0]).alpha.max() > 0.5
-        clipped = drawn(params, views[0], partial(HOST.draw, near_plane=near))
-        assert bool(clipped.alpha.any()) == bool(clipped.info["radii"].any()) == is_seen
+@pytest.mark.parametrize(("mean", "is_seen"), [((0.01, 0, 0.05), False), ((0.3, 0, 0.05), False), (TARGET, True)])
+def test_a_rigs_camera_sees_past_the_wall_that_it_is_fixed_to_in_any_viewer(mean, is_seen):
+    views, params = pair_of_cameras(), one_gaussian(mean, EARLY, 1)
+    assert Rig.of(replace(views, times=None)) is Rig.of(replace(views, times=torch.linspace(0, 1, 4))) is None
+    assert drawn(params, views[0]).alpha.max() > 0.05
+    Rig.of(views).clear_near_plane(params)
+    assert bool(drawn(params, views[0]).alpha.any()) == is_seen
 
 
 def test_gaussians_without_times_are_adopted_as_still_and_lasting():

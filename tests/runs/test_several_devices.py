@@ -126,12 +126,10 @@ def test_gradients_and_statistics_are_those_of_one_process_that_sees_the_same_vi
 
     (single, expected), (shared, found) = stand_still(1), stand_still(2)
     assert {"camera_optimizer.pose_adjustment", "bil_grids.grids", "gauss_params.means"} <= shared[2].keys()
-    for name in single[4].keys() - {"gauss_params.opacities"}:  # whose penalty depends on the view before
+    for name in single[4]:
         torch.testing.assert_close(shared[2][name], (single[4][name] + single[5][name]) / 2, rtol=1e-4, atol=1e-9)
     for name in "grad2d", "count", "radii":
         torch.testing.assert_close(found[name], expected[name], rtol=1e-5, atol=0)
-    assert expected["idle"].max() > 2
-    assert set((expected["idle"] - found["idle"]).tolist()) == {0, 1}  # The two views of a step have no order.
 
 
 def test_a_signal_to_either_rank_stops_both_and_they_resume_exactly(capture, pair, tmp_path):

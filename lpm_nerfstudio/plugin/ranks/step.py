@@ -69,16 +69,13 @@ class SharedStepper(Stepper):
         return own.outcome
 
     def _draw(self, step: int) -> _Contribution:
-        model, ranks, state = self._model, self._ranks, self._model.strategy_state
-        idle = state.get("idle")
+        model, ranks = self._model, self._ranks
         outcome = self._backpropagate(step * ranks.count + ranks.rank)  # the views that one process would take in turn
         with torch.no_grad():
             statistics = self._statistics(step)
             maxima = {name: statistics.pop(name) for name in _MAXIMA if name in statistics}
             parts = {("gradient", name): each.grad for name, each in model.named_parameters() if each.grad is not None}
             parts |= {("statistic", name): values for name, values in statistics.items()}
-            if state.get("idle") is not idle:
-                parts["drawn", "idle"] = state["idle"] == 0
             sums = torch.cat([values.flatten().float() for values in parts.values()])
         pieces = zip(parts.items(), sums.split([values.numel() for values in parts.values()]), strict=True)
         return _Contribution(outcome, sums, {key: piece.view(like.shape) for (key, like), piece in pieces}, maxima)
@@ -101,8 +98,6 @@ class SharedStepper(Stepper):
         for (kind, name), values in total.parts.items():
             if kind == "gradient":
                 self._model.get_parameter(name).grad = values.div_(count)
-            elif kind == "drawn":  # The count is of views, as it is on one device.
-                state[name].add_(count - 1).masked_fill_(values > 0, 0)
             elif self._ranks.is_first:
                 state[name] = values.clone() if state.get(name) is None else state[name].add_(values)
         for name, values in total.maxima.items():

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from lpm_nerfstudio.density.population import finite_rows
 from lpm_nerfstudio.errors import UserError, is_out_of_memory
+from lpm_nerfstudio.plugin.model_config import AnnealConfig
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.runs.files import mapped_tensors
 
 MEMORY_ATTEMPTS = 10
 _VIEWS_TRIED = 8
+_LENGTHS = ("means", "motions")
 
 Result = TypeVar("Result")
 Outcome = tuple[Tensor, dict[str, Tensor], dict[str, Any]]
@@ -87,8 +89,12 @@ class Stepper:
 
     def _set_rates(self, step: int) -> None:
         """From the step alone, so that a scheduler has no state to save."""
-        for scheduler in self._optimizers.schedulers.values():
-            scheduler.optimizer.param_groups[0]["lr"] = float(scheduler.base_lrs[0] * scheduler.lr_lambdas[0](step))
+        for name, scheduler in self._optimizers.schedulers.items():
+            rate = scheduler.base_lrs[0] * scheduler.lr_lambdas[0](step)
+            if isinstance(config := self._optimizers.config[name]["scheduler"], AnnealConfig):
+                rate *= config.factor(self._model.num_train_data)
+                rate *= self._model.scene_depth if name in _LENGTHS else 1
+            scheduler.optimizer.param_groups[0]["lr"] = float(rate)
 
     @torch.no_grad()
     def _update(self) -> None:

@@ -1,0 +1,54 @@
+"""Carries depth across blank walls and ground, from the plane that their edges lie in."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from lpm_nerfstudio.matching.stereo import DepthMap
+
+_SMALLEST_AREA = 0.02  # of the picture
+_EDGE = 3  # pixels
+_TRIALS = 100
+_LEAST_AGREEMENT = 0.4  # of the edge; the rest may be things in front
+_LEAST_BREADTH = 0.04  # of the picture's length. Points along one line lie in many planes.
+
+
+def with_planes(depth: DepthMap) -> DepthMap:
+    """A large blank area takes the plane of its edge if there is one. If it may be sky, it gets no depth at all."""
+    nearness, consistent, certain = (
+        each.cpu().numpy().copy() for each in (depth.nearness, depth.consistent, depth.certain)
+    )
+    usable, colours = depth.photograph.usable.cpu().numpy(), depth.photograph.colours.cpu().numpy()
+    labels, _ = ndimage.label(~certain & usable)
+    known = certain & consistent
+    for label in np.flatnonzero(np.bincount(labels.ravel())[1:] > _SMALLEST_AREA * labels.size) + 1:
+        area = labels == label
+        red, green, blue = colours[:, area].mean(1)
+        if area[0].any() and (green > 0.8 or blue > max(0.4, 1.15 * red)):
+            consistent[area] = False
+            continue
+        edge = ndimage.maximum_filter(area, 2 * _EDGE + 1) & known
+        plane = _fitted_plane(np.argwhere(edge), nearness[edge], depth.tolerance / 2, _LEAST_BREADTH * max(area.shape))
+        if plane is not None:
+            nearness[area] = (np.argwhere(area) @ plane[:2] + plane[2]).clip(min=0)
+            consistent[area] = certain[area] = True
+    changed = {"nearness": nearness, "consistent": consistent, "certain": certain}
+    return replace(depth, **{name: torch.from_numpy(each).to(depth.nearness.device) for name, each in changed.items()})
+
+
+def _fitted_plane(
+    pixels: np.ndarray, nearness: np.ndarray, tolerance: float, least_breadth: float
+) -> np.ndarray | None:
+    """Nearness as a linear function of row, column and 1, by RANSAC."""
+    if len(pixels) < _TRIALS:
+        return None
+    rows = np.column_stack([pixels, np.ones(len(pixels))])
+    triples = np.random.default_rng(0).integers(len(rows), size=(_TRIALS, 3))
+    planes = (np.linalg.pinv(rows[triples]) @ nearness[triples, None])[..., 0]
+    agree = np.abs(planes @ rows.T - nearness) < tolerance
+    best = agree[agree.sum(1).argmax()]
+    if best.mean() < _LEAST_AGREEMENT or np.linalg.eigvalsh(np.cov(pixels[best].T))[0] < least_breadth**2:
+        return None
+    return np.linalg.lstsq(rows[best], nearness[best], rcond=None)[0]

@@ -1,0 +1,80 @@
+"""Dense matches and their seeds, against the generated room's true geometry."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from lpm_nerfstudio.density.operations import axes
+from lpm_nerfstudio.density.seeding import surface_gaussians
+from lpm_nerfstudio.matching.dense import match_densely
+from lpm_nerfstudio.matching.depths import typical_depth
+from lpm_nerfstudio.matching.geometry import triangulated_depths
+from lpm_nerfstudio.matching.match import joined, merged
+from lpm_nerfstudio.views import Views
+from reference import room
+
+VIEWS, WIDTH, HEIGHT = 10, 160, 120
+
+
+@pytest.fixture(scope="module")
+def capture(tmp_path_factory):
+    """Only the ball and the poster have sparse matches, and the exposure varies."""
+    folder = room.write_room(tmp_path_factory.mktemp("room"), views=VIEWS, width=WIDTH, height=HEIGHT)
+    images = [torch.tensor(np.array(Image.open(path))) for path in sorted(folder.glob("*.png"))]
+    poses = [room.pose_of(view, VIEWS) for view in range(VIEWS)]
+    intrinsics = torch.tensor([[0.9 * WIDTH, 0, WIDTH / 2], [0, 0.9 * WIDTH, HEIGHT / 2], [0, 0, 1]])
+    sizes = torch.tensor([WIDTH, HEIGHT]).expand(VIEWS, 2)
+    views = Views(torch.tensor(np.linalg.inv(poses)).float(), intrinsics.expand(VIEWS, 3, 3), sizes)
+    points, parts = room.look(poses[0], 40, 30)
+    points, pairs = torch.tensor(points.T[parts >= room.POSTER]).float(), {}
+    for pair in torch.combinations(torch.arange(VIEWS)):
+        if (views.centres[pair[0]] - views.centres[pair[1]]).norm() < 1.5:
+            local = views[pair].to_camera(points[:, None])
+            pairs[tuple(pair.tolist())] = local[..., :2] / local[..., 2:]
+    return views, images, joined(pairs)
+
+
+@pytest.fixture(scope="module")
+def dense(capture):
+    views, images, sparse = capture
+    matches, surface = match_densely(views, lambda view: (images[view], None), sparse, most_views=8)
+    return merged(matches), surface
+
+
+def test_dense_matches_reach_the_floor_and_lie_on_the_surfaces(capture, dense):
+    views, matches = capture[0], dense[0]
+    first, rays = views[matches.views[:, 0]], matches.points[:, 0]
+    depths = triangulated_depths(views[matches.views], matches.points)[:, :1]
+    points = first.centres + first.directions(rays) * depths * (1 + rays.square().sum(-1, keepdim=True)).sqrt()
+    assert len(matches.views.unique()) == 8
+    assert (points[:, 2].abs() < 0.05).sum() > 1000
+    assert (np.abs(room.clearance(points.numpy().T)) > 0.25).mean() < 0.05
+
+
+def test_seeds_on_the_floor_lie_flat_on_it(dense):
+    rows = surface_gaussians(dense[1], None)
+    on_floor = (rows["means"][:, 2].abs() < 0.05) & (rows["means"][:, 1] < -0.3)
+    thinnest = torch.nn.functional.normalize(axes(rows)[on_floor, :, 2])
+    assert on_floor.sum() > 500 and thinnest[:, 2].abs().median() > 0.9
+
+
+def test_seeds_keep_to_a_budget(dense):
+    assert len(surface_gaussians(dense[1], (torch.rand(5000, 3), torch.empty(0, 3)), most=300)["means"]) == 300
+
+
+def test_masked_pixels_give_no_seeds(capture):
+    views, images, sparse = capture
+    mask = torch.arange(HEIGHT)[:, None].expand(-1, WIDTH) < HEIGHT // 3
+    _, surface = match_densely(views, lambda view: (images[view], mask), sparse, most_views=3)
+    assert len(surface) > 20 and surface.positions[:, 2].quantile(0.02) > 0.5
+
+
+@pytest.mark.parametrize("length", [20, 2000])
+def test_the_depth_of_a_street_does_not_grow_with_its_length(length):
+    along = torch.linspace(0, length, 10 * length)
+    fronts = torch.stack([(-1) ** torch.arange(len(along)) * 2, (7 * along).sin(), along], dim=-1)
+    poses = torch.eye(4).repeat(10, 1, 1)
+    poses[:, 2, 3] = -torch.linspace(0, length / 2, 10)
+    intrinsics = torch.tensor([[32.0, 0, 32], [0, 32, 32], [0, 0, 1]]).expand(10, 3, 3)
+    assert 2 < typical_depth(Views(poses, intrinsics, torch.full((10, 2), 64)), fronts) < 6
