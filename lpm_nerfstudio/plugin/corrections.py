@@ -29,10 +29,12 @@ def prepare(pipeline: "LpmPipeline") -> None:
 
 
 @torch.no_grad()
-def survey_if_due(pipeline: "LpmPipeline", step: int, run_length: int) -> None:
-    """Every rank surveys for itself, from the same Gaussians."""
+def survey_if_due(pipeline: "LpmPipeline", step: int, run_length: int, last_length: int) -> None:
+    """Every rank surveys for itself. A timed run may have had another length at the last step, which moves them."""
     model, photographs = pipeline.model, pipeline.datamanager.cached_train
-    if not (model.corrections.needs_surveys and step in survey_steps(run_length, len(photographs))):
+    due = sum(each <= step for each in survey_steps(run_length, len(photographs)))
+    done = sum(each < step for each in survey_steps(last_length, len(photographs)))
+    if not (model.corrections.needs_surveys and due > done):
         return
     views = pipeline.training_views()
     model.corrections.survey(views, lambda i: model.shot(Pinhole.of_view(views[i], model.device), photographs[i]))

@@ -26,9 +26,13 @@ class LpmDatamanager(PhotographDatamanager):
 
     def __init__(self, config: LpmDatamanagerConfig, **kwargs: Any) -> None:
         config.dataparser.data = config.data or config.dataparser.data
-        stored = stored_parser(config.earlier_run, config.dataparser)
+        if config.extension is not None:
+            parser = config.extension.parser(config.dataparser)
+        else:
+            stored = stored_parser(config.earlier_run, config.dataparser)
+            parser = stored.as_config() if stored else config.dataparser
         try:
-            super().__init__(replace(config, dataparser=stored.as_config()) if stored else config, **kwargs)
+            super().__init__(replace(config, dataparser=parser), **kwargs)
         except EOFError:
             raise UserError(
                 f"{type(config.dataparser).__name__} asked the question above, and there is no terminal to answer it. "

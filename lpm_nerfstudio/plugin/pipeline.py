@@ -40,9 +40,14 @@ class LpmPipeline(VanillaPipeline):
         self.model.rig = Rig.of(*(to_views(each.cameras.to(self.device)) for each in datasets if len(each)))
 
     def get_training_callbacks(self, attributes: TrainingCallbackAttributes) -> list[TrainingCallback]:
+        assert attributes.trainer is not None
+        config = attributes.trainer.config
+        last_length = config.max_num_iterations
+
         def survey(step: int) -> None:
-            assert attributes.trainer is not None
-            corrections.survey_if_due(self, step, attributes.trainer.config.max_num_iterations)
+            nonlocal last_length
+            corrections.survey_if_due(self, step, config.max_num_iterations, last_length)
+            last_length = config.max_num_iterations
 
         before = TrainingCallbackLocation.BEFORE_TRAIN_ITERATION
         return [*super().get_training_callbacks(attributes), TrainingCallback([before], survey)]

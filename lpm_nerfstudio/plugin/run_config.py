@@ -31,6 +31,7 @@ from lpm_nerfstudio.plugin.model_config import AnnealConfig, DecayConfig, LpmMod
 if TYPE_CHECKING:
     from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
     from lpm_nerfstudio.plugin.pipeline import LpmPipeline
+    from lpm_nerfstudio.plugin.runs.additions import Extension
     from lpm_nerfstudio.plugin.runs.resume import Origin
     from lpm_nerfstudio.plugin.trainer import LpmTrainer
 
@@ -55,8 +56,11 @@ class _Unstored:
 class _DatamanagerState(_Unstored):
     if TYPE_CHECKING:  # Tyro would evaluate the annotations.
         earlier_run: Path | None
+        extension: Extension | None
     earlier_run = None
     """The folder of the run that is being opened or continued."""
+    extension = None
+    """That run's views, if photographs are being added to them."""
 
 
 class _TrainerState(_Unstored):
@@ -239,6 +243,8 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
             self._inherit_from(earlier)
         check_flags(self)
         self._use_capture(given or _found_again(self._given_capture()))
+        if self.origin is not None:
+            self._follow_capture(self.origin, is_given=given is not None)
         if self.max_num_iterations is not None:
             self.fit_schedules(self.max_num_iterations)
         if self.pipeline.datamanager.train_cameras_sampling_seed is None:
@@ -265,10 +271,17 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
 
         self.origin = origin = find_origin(path, self)
         inherit_settings(self, origin)
-        if origin.checkpoint is not None:
-            self.pipeline.datamanager.earlier_run = origin.folder
         # Stored, these would make every later command open that checkpoint in place of the run's latest.
         self.load_dir = self.load_step = self.load_checkpoint = None
+
+    def _follow_capture(self, origin: "Origin", is_given: bool) -> None:
+        from lpm_nerfstudio.plugin.runs.console import explained_endings
+        from lpm_nerfstudio.plugin.runs.resume import follow_capture
+
+        with explained_endings(origin.folder):
+            follow_capture(self, origin, is_given)
+        if origin.checkpoint is not None:
+            self.pipeline.datamanager.earlier_run = origin.folder
 
     def _choose_folder(self, origin: "Origin") -> None:
         from lpm_nerfstudio.plugin.runs.resume import continues_in_place

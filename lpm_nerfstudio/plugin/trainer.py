@@ -61,7 +61,8 @@ class LpmTrainer(Trainer):
     @exit_on_user_error()
     def setup(self, test_mode: Literal["test", "val", "inference"] = "test") -> None:
         """Holds out the views that `ns-eval` scores, so that the two agree."""
-        started = time.perf_counter()
+        extension = self.config.pipeline.datamanager.extension
+        started = time.perf_counter() - (extension.seconds if extension else 0)
         with self.ranks.working():
             if not self.ranks.is_first:
                 return self._load(test_mode)
@@ -96,7 +97,8 @@ class LpmTrainer(Trainer):
         if follows_capture:
             config.fit_schedules(self._default_length())
         if origin and checkpoint:
-            origin.require_steps_left(config.length)
+            if config.pipeline.datamanager.extension is None:
+                origin.require_steps_left(config.length)
             origin.require_same_frame(datamanager.train_dataparser_outputs)
         datamanager.cached_train  # noqa: B018  A broken image must stop the run now.
         matches = self.ranks.match(datamanager) if model.config.lpm.enabled else None
@@ -121,7 +123,14 @@ class LpmTrainer(Trainer):
 
     def _continue(self, origin: Origin, checkpoint: Checkpoint) -> None:
         model = self.pipeline.model
-        if origin.is_splatfacto:
+        if extension := self.config.pipeline.datamanager.extension:
+            from lpm_nerfstudio.plugin.runs.additions import seed_new_places
+
+            print(*extension.notes, f"Starting from the Gaussians of {origin.folder}", sep="\n")
+            self.pipeline.load_pipeline(extension.adapted(checkpoint["pipeline"], self.pipeline.state_dict()), 0)
+            seed_new_places(model, extension)
+            self.optimizers = self.setup_optimizers()
+        elif origin.is_splatfacto:
             self.pipeline.load_pipeline(checkpoint["pipeline"], 0)
             self.optimizers = self.setup_optimizers()
             print(f"Starting from the {model.num_points:,} Gaussians of {origin.folder}")

@@ -43,7 +43,7 @@ def test_a_run_outlives_its_capture_and_follows_it_when_told(capture, unbroken, 
     run("ns-render", "dataset", *opened, "--output-path", tmp_path / "views").refused("LPM_DATA=")
     resume(folder).refused("--data")
     other = write_scene(tmp_path / "other", views=10, width=64, height=48, points=50, supersampling=2)
-    resume(folder, "--data", other).refused("other photographs")
+    evaluate(folder, tmp_path / "scores.json", environment={"LPM_DATA": other}).refused("other photographs")
 
     found = scores(folder, tmp_path, environment={"LPM_DATA": there})["results"]
     (tmp_path / "here").symlink_to(there)

@@ -1,35 +1,50 @@
-"""A run keeps what its dataparser gave it. So it opens without the capture, and never in another frame."""
+"""A run keeps what its dataparser gave it, so that it opens without the capture and always in the same frame."""
 
 import os
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from nerfstudio.cameras.cameras import Cameras
 from nerfstudio.data.dataparsers.base_dataparser import DataParser, DataParserConfig, DataparserOutputs
 from nerfstudio.data.scene_box import SceneBox
-from torch import Tensor
 
 from lpm_nerfstudio.cache import cache_folder
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.plugin.dataset import PinholeDataset, with_frames_restored
-from lpm_nerfstudio.plugin.runs.files import CAMERAS, mapped, read_tensors, write_tensors
+from lpm_nerfstudio.plugin.runs.files import CAMERAS, is_plain, mapped, read_tensors, write_tensors
+from lpm_nerfstudio.plugin.runs.inventory import Changes, compare, digest_of, inventory
 from lpm_nerfstudio.views import Tracks
 
+if TYPE_CHECKING:
+    from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
+
 _CAMERA_FIELDS = ("camera_to_worlds", "fx", "fy", "cx", "cy", "width", "height", "times")
-_PLAIN = (Tensor, str, int, float, bool, type(None))
 _SEEDING = ("points3D_xyz", "points3D_rgb", "tracks")
 
 
-def store_cameras(run: Path, datamanager: Any) -> None:
+def store_cameras(run: Path, datamanager: "LpmDatamanager") -> None:
     parser = datamanager.config.dataparser
     splits = {
         "train": _to_plain(datamanager.train_dataset._dataparser_outputs),
         "test": _to_plain(datamanager.eval_dataset._dataparser_outputs, left_out=_SEEDING),
     }
     contents = {"settings": _settings(parser), "includes_time": datamanager.includes_time}
-    write_tensors(run / CAMERAS, run, contents | mapped(splits, _Roots(parser.data).relative))
+    files = [(str(path), digest) for path, digest in inventory(parser.data, _files_used(splits)).items()]
+    write_tensors(run / CAMERAS, run, contents | mapped(splits | {"files": files}, _Roots(parser.data).relative))
+
+
+def _files_used(stored: dict[str, Any]) -> list[Path]:
+    """The photographs and masks. A video stands for its frames, which are in the cache."""
+    used = []
+    for split in stored["train"], stored["test"]:
+        metadata = split["metadata"]
+        source = (metadata.get("rig") or metadata.get("video") or {}).get("path")
+        videos = metadata.get("videos") or [source] * len(split["images"])
+        used += [video or image for image, video in zip(split["images"], videos, strict=True)]
+        used += [each["mask"] for each in metadata["sources"] if each["mask"]]
+    return [Path(path) for path in used]
 
 
 def stored_parser(run: Path | None, config: DataParserConfig) -> "StoredParser | None":
@@ -47,7 +62,8 @@ def _settings(config: DataParserConfig) -> dict[str, str]:
 
 def _to_plain(outputs: DataparserOutputs, left_out: tuple[str, ...] = ()) -> dict[str, Any]:
     metadata = {name: vars(value) if name == "tracks" else value for name, value in outputs.metadata.items()}
-    metadata = {name: value for name, value in metadata.items() if name not in left_out and _is_plain(value)}
+    # Nerfstudio's parsers also put objects in the metadata, which none of our methods reads.
+    metadata = {name: value for name, value in metadata.items() if name not in left_out and is_plain(value)}
     return {
         "images": [str(path) for path in outputs.image_filenames],
         "cameras": {name: getattr(outputs.cameras, name) for name in _CAMERA_FIELDS},
@@ -57,13 +73,6 @@ def _to_plain(outputs: DataparserOutputs, left_out: tuple[str, ...] = ()) -> dic
         "scale": float(outputs.dataparser_scale),
         "metadata": metadata | {"file_sizes": [path.stat().st_size for path in outputs.image_filenames]},
     }
-
-
-def _is_plain(tree: Any) -> bool:
-    """Nerfstudio's parsers also put objects in the metadata, which none of our methods reads."""
-    leaves: list[Any] = []
-    mapped(tree, leaves.append)
-    return all(type(leaf) in _PLAIN for leaf in leaves)
 
 
 def _from_plain(plain: dict[str, Any]) -> DataparserOutputs:
@@ -85,14 +94,14 @@ class _Roots:
 
     capture: Path
 
-    def relative(self, value: Any) -> Any:
+    def relative(self, value: object) -> object:
         if not (isinstance(value, str) and os.path.isabs(value)):
             return value
-        if Path(value).is_relative_to(cache_folder("frames")) and not Path(value).is_relative_to(self.capture):
-            return f"<cache>{os.path.relpath(value, cache_folder(''))}"
-        return f"<capture>{os.path.relpath(value, self.capture)}"
+        is_frame = Path(value).is_relative_to(cache_folder("frames")) and not Path(value).is_relative_to(self.capture)
+        mark, root = ("<cache>", cache_folder("")) if is_frame else ("<capture>", self.capture)
+        return mark + Path(os.path.relpath(value, root)).as_posix() if Path(value).drive == root.drive else value
 
-    def absolute(self, value: Any) -> Any:
+    def absolute(self, value: object) -> object:
         if isinstance(value, str):
             for mark, root in ("<cache>", cache_folder("")), ("<capture>", self.capture):
                 if value.startswith(mark):
@@ -108,6 +117,21 @@ class StoredParser(DataParser):
     def as_config(self) -> DataParserConfig:
         """A config whose `setup` gives this parser."""
         return replace(self.config, _target=lambda _: self)  # type: ignore[arg-type]
+
+    def changes_in(self, capture: Path) -> Changes:
+        """How it differs from the capture that the run was trained on."""
+        then, now = (mapped(self._stored, _Roots(root).absolute) for root in (self.config.data, capture))
+        if "files" in then:
+            moved = {Path(old): Path(new) for (old, _), (new, _) in zip(then["files"], now["files"], strict=True)}
+            return compare({Path(path): digest for path, digest in then["files"]}, moved, capture, _files_used(now))
+        # The first release kept only the sizes of the photographs.
+        digests, moved = {}, {}
+        for split in "train", "test":
+            paths = (map(Path, each[split]["images"]) for each in (then, now))
+            for old, new, size in zip(*paths, then[split]["metadata"]["file_sizes"], strict=True):
+                same = [path for path in (old, new) if path.is_file() and path.stat().st_size == size]
+                moved[old], digests[old] = new, digest_of(same[0]) if same else ""
+        return replace(compare(digests, moved, capture, _files_used(now)), is_exact=False)
 
     def _generate_dataparser_outputs(self, split: str = "train", **kwargs: Any) -> DataparserOutputs:
         plain = self._stored["train" if split == "train" else "test"]
@@ -141,7 +165,7 @@ class StoredDataset(PinholeDataset):
         if self.problem:
             raise UserError(
                 f"{self.problem} Put back any that you removed, or train a new run without them. If the capture has "
-                "moved, put LPM_DATA=/its/new/path before the command, or give that path to ns-train as --data."
+                "moved, set LPM_DATA=/its/new/path in the environment, or give that path to ns-train as --data."
             )
         return super().get_data(image_idx, image_type)
 

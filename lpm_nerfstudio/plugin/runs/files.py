@@ -77,13 +77,13 @@ def read_settings(path: Path) -> TrainerConfig:
 
 
 def write_tensors(path: Path, run: Path, contents: dict[str, Any]) -> None:
+    assert is_plain(contents), "A file that cannot be read back must not replace one that can."
     with replacing(path, run) as staged:
         try:
             with staged.open("wb") as file:
                 torch.save({"format_version": FORMAT_VERSION, **contents}, file)
         except RuntimeError as error:  # torch hides a failed write behind its own failure to finish the archive
             raise error.__context__ or error from None
-        torch.load(staged, "meta", weights_only=True)  # What cannot be read must not replace what can.
 
 
 def read_tensors(path: Path, remedy: str, *, lazily: bool = False) -> dict[str, Any]:
@@ -113,6 +113,13 @@ def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(tree, list | tuple):
         return type(tree)(mapped(value, change) for value in tree)
     return change(tree)
+
+
+def is_plain(tree: Any) -> bool:
+    """Whether `weights_only` can load it."""
+    leaves: list[object] = []
+    mapped(tree, leaves.append)
+    return all(torch.is_tensor(leaf) or type(leaf) in (str, int, float, bool, type(None)) for leaf in leaves)
 
 
 def mapped_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:

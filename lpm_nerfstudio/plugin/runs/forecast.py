@@ -22,6 +22,7 @@ from lpm_nerfstudio.render.types import Gaussians
 
 _RECENT_STEPS, _FEWEST_STEPS = 200, 5
 _TIMED_VIEWS, _THINNED_BY = 4, 4
+_OUTLIER = 4
 _POINTS = 60  # at which the rest of the run is evaluated
 _GROWTH_WITH_RESOLUTION = 0.67  # Growth speeds up with the images' width to this power.
 _LEAST_GROWTH = 0.5  # over the whole phase of growth, as a share of the Gaussians
@@ -67,7 +68,9 @@ class Forecast:
         """Including the final scoring. None until enough steps have been timed."""
         if len(self._recent) < _FEWEST_STEPS:
             return None
-        seconds, cost = np.mean(self._recent, axis=0)
+        recent = np.array(self._recent)
+        # A survey of the photographs takes as long as many steps, and most come early in a run.
+        seconds, cost = recent[recent[:, 1] <= _OUTLIER * np.percentile(recent[:, 1], 75)].mean(0)
         steps = np.linspace(self._step + 1, length, _POINTS, endpoint=False)
         downscales = np.array([self._downscale_at(int(step)) for step in steps])
         counts = self._model.num_points + self._growth(steps, downscales)

@@ -11,6 +11,7 @@ from nerfstudio.utils.rich_utils import CONSOLE
 from nerfstudio.utils.writer import EventName
 
 from lpm_nerfstudio.density.population import finite_rows
+from lpm_nerfstudio.photographs.findings import describe
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
 from lpm_nerfstudio.plugin.runs.files import CONFIG, METRICS, SUMMARY, write_text
@@ -110,6 +111,8 @@ def summarise(pipeline: LpmPipeline, run: Path, steps: int, train_seconds: float
     write_text(run, SUMMARY, json.dumps(summary, indent=2) + "\n")
     if removed := model.strategy_state["non_finite"] + model.num_points - gaussians:
         print(f"Removed {removed:,} Gaussians that became NaN or infinite.")
+    if corrected := describe([path.name for path in datamanager.train_dataset.image_filenames], pipeline.findings()):
+        print(corrected)
     print(f"Trained {steps:,} steps in {train_seconds:.1f} s. Settings: {run / CONFIG}")
     views = "Held-out" if datamanager.holds_out else "Training-view"
     quality = f"{views} PSNR {scores['psnr']:.2f} dB, SSIM {scores['ssim']:.4f}, " if scores else ""

@@ -6,15 +6,17 @@ from copy import deepcopy
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from nerfstudio.data.dataparsers.base_dataparser import DataparserOutputs
 from nerfstudio.engine.trainer import TrainerConfig
 
+from lpm_nerfstudio.capture.scene import note
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.compat import typed_flags
 from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
+from lpm_nerfstudio.plugin.runs.cameras import stored_parser
 from lpm_nerfstudio.plugin.runs.checkpoints import (
     GAUSSIANS,
     Checkpoint,
@@ -24,8 +26,15 @@ from lpm_nerfstudio.plugin.runs.checkpoints import (
     saved_steps,
 )
 from lpm_nerfstudio.plugin.runs.files import CONFIG, FRAME, read_settings
+from lpm_nerfstudio.plugin.runs.inventory import compare, digest_of
+from lpm_nerfstudio.shell import command_line
+
+if TYPE_CHECKING:
+    from lpm_nerfstudio.plugin.runs.additions import Extension
 
 _NOT_INHERITED = ("method_name", "output_dir", "timestamp", "start_paused", "load_dir", "load_step", "load_checkpoint")
+_TRAINED_START = {"num_downscales": 0, "sh_degree_interval": 1}
+_SHORTEST_EXTENSION, _STEPS_PER_NEW_VIEW = 0.15, 10
 _MEANING_OF_GAUSSIANS = ("rasterize_mode", "background_color", "camera_optimizer", "use_bilateral_grid", "grid_shape")
 
 
@@ -117,10 +126,63 @@ def inherit_settings(config: LpmTrainerConfig, origin: Origin) -> None:
             setattr(config, field.name, getattr(merged, field.name))
 
 
+def follow_capture(config: LpmTrainerConfig, origin: Origin, is_given: bool) -> None:
+    """If the capture differs from the earlier run's, plans a branch that takes it in. That needs `--data`."""
+    datamanager, earlier = config.pipeline.datamanager, origin.settings
+    data = datamanager.dataparser.data
+    if earlier is None or origin.checkpoint is None or not data.exists():
+        return
+    old = earlier.pipeline.datamanager.data or earlier.pipeline.datamanager.dataparser.data
+    as_it_was = replace(datamanager.dataparser, data=old)
+    if (parser := stored_parser(origin.folder, as_it_was)) is not None:
+        changes = parser.changes_in(data)
+    elif old.exists() and not old.samefile(data):
+        parser = as_it_was.setup()
+        paths = [path for split in ("train", "test") for path in parser.get_dataparser_outputs(split).image_filenames]
+        changes = compare({path: digest_of(path) for path in paths}, {path: path for path in paths}, data, [])
+        changes = replace(changes, is_exact=False)
+    else:  # The capture is about to be read anew.
+        return
+    added = changes.added if changes.is_exact or is_given else []
+    if not (changes.changed or added):
+        return
+    if not is_given:
+        names = note("Changed", [p.name for p in changes.changed]) + note("Added", [p.name for p in added])
+        command = command_line(["ns-train", config.method_name, "--load-dir", origin.folder, "--data", data])
+        raise UserError(
+            "\n".join([f"{data} is not as it was when {origin.folder} was trained.", *names])
+            + f"\nPut it back as it was to resume. To train on with it as it is, in a new run: {command}"
+        )
+    from lpm_nerfstudio.plugin.runs.additions import extend
+
+    if (extension := extend(parser, data, changes)) is not None:
+        if not origin.is_splatfacto:
+            _plan_extension(config, earlier, origin.checkpoint["step"], extension)
+        config.pipeline.datamanager.extension = extension
+
+
+def _plan_extension(config: LpmTrainerConfig, earlier: LpmTrainerConfig, step: int, extension: "Extension") -> None:
+    """A short run of its own, at full resolution, in proportion to what is new."""
+    typed, new_views = typed_flags(), extension.earlier_views.count(-1)
+    has_limit = bool(typed & {"max_num_iterations", "max_minutes"}) or config.max_num_iterations != earlier.length
+    if config.max_num_iterations is not None:
+        unfitted = _unfitted(config, config.method_defaults())
+        config.pipeline, config.optimizers = unfitted.pipeline, unfitted.optimizers
+    if not has_limit:
+        share = max(_SHORTEST_EXTENSION, new_views / len(extension.earlier_views))
+        steps = round(share * earlier.length), _STEPS_PER_NEW_VIEW * new_views, earlier.length - step
+        config.max_num_iterations, config.max_minutes = max(*steps, 10), None
+    for name, value in _TRAINED_START.items():
+        if f"pipeline.model.{name}" not in typed:
+            setattr(config.pipeline.model, name, value)
+    if "tracks" not in extension.splits["train"].metadata and config.pipeline.datamanager.matching.matcher == "tracks":
+        config.pipeline.datamanager.matching.matcher = "auto"
+
+
 def continues_in_place(config: LpmTrainerConfig, origin: Origin) -> bool:
     """Whether this is the same run going on, and not a branch that must leave the earlier checkpoints alone."""
     earlier = origin.settings
-    if origin.is_splatfacto or earlier is None or not origin.is_latest:
+    if origin.is_splatfacto or earlier is None or not origin.is_latest or config.pipeline.datamanager.extension:
         return False
     return what_is_trained(config) == what_is_trained(earlier) and not _names_another_folder(
         config, earlier, origin.folder
@@ -177,7 +239,7 @@ def _repair_settings(origin: Origin, defaults: LpmTrainerConfig) -> LpmTrainerCo
     settings, theirs = deepcopy(defaults), origin.settings
     model, datamanager = settings.pipeline.model, settings.pipeline.datamanager
     model.sh_degree = math.isqrt(origin.checkpoint["pipeline"][f"{GAUSSIANS}features_rest"].shape[1] + 1) - 1
-    model.num_downscales, model.sh_degree_interval = 0, 1
+    vars(model).update(_TRAINED_START)
     if theirs is not None:
         settings.experiment_name = theirs.experiment_name
         for name in "data", "dataparser", "camera_res_scale_factor":
