@@ -12,6 +12,7 @@ from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.matching.match import choose_matcher, match_views
 from lpm_nerfstudio.matching.photographs import Photograph
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
+from lpm_nerfstudio.plugin.compat import without_file_cache
 from lpm_nerfstudio.plugin.dataset import PinholeDataset
 from lpm_nerfstudio.plugin.photographs import PhotographDatamanager, photograph_of
 from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig
@@ -43,8 +44,8 @@ class LpmDatamanager(PhotographDatamanager):
     @cached_property
     def dataset_type(self) -> Callable[..., PinholeDataset]:  # type: ignore[override]
         if isinstance(self.dataparser, StoredParser):
-            return partial(StoredDataset, self.dataparser.config.data)
-        return super().dataset_type
+            return without_file_cache(partial(StoredDataset, self.dataparser.config.data))
+        return without_file_cache(super().dataset_type)
 
     def get_datapath(self) -> Path:
         """Where `ns-viewer` saves camera paths, which must not be the capture."""

@@ -22,7 +22,13 @@ from nerfstudio.pipelines.base_pipeline import VanillaPipelineConfig
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.health import choose_device
 from lpm_nerfstudio.matching.config import MatchingConfig
-from lpm_nerfstudio.plugin.compat import adapt_ns_viewer, command_started_at, config_being_opened, typed_flags
+from lpm_nerfstudio.plugin.compat import (
+    adapt_ns_viewer,
+    allow_automatic_device,
+    command_started_at,
+    config_being_opened,
+    typed_flags,
+)
 from lpm_nerfstudio.plugin.dataparser import CaptureParserConfig
 from lpm_nerfstudio.plugin.flags import check_flags, settings_in
 from lpm_nerfstudio.plugin.migration import SETTINGS_VERSION, migrate
@@ -86,6 +92,8 @@ class LpmDatamanagerConfig(_DatamanagerState, FullImageDatamanagerConfig):
     """Whole photographs, and the matches between them."""
 
     dataparser: Dataparser = field(default_factory=CaptureParserConfig)
+    cache_images: Literal["cpu", "gpu"] = "gpu"
+    """Where images are kept, as far as they fit. The rest are read when they are needed."""
     cache_images_type: Literal["uint8"] = "uint8"  # type: ignore[assignment]
     """Images are always kept as bytes."""
     train_cameras_sampling_seed: int | None = None  # type: ignore[assignment]
@@ -156,6 +164,9 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
     """The given max-num-iterations of a timed run, whose own is replaced by the length that fits."""
     settings_version: tyro.conf.Suppress[int] = SETTINGS_VERSION
     """Tells `migrate` which release wrote the settings."""
+
+    def __post_init__(self) -> None:
+        allow_automatic_device()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
