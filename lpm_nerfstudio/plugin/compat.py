@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -66,7 +66,7 @@ def command_started_at() -> float:
     return psutil.Process().create_time() if _is_ns_train() else time.time()
 
 
-def answer_help(method: str, answers: dict[str, Callable[[], str]]) -> None:
+def answer_help(method: str, answers: Mapping[str, Callable[[], str]]) -> None:
     """If the command is `ns-train METHOD` with one of those flags, prints its answer and exits.
 
     Tyro keeps `--help` for itself, so this has to happen as the method is loaded. A dataparser's help is left to tyro.

@@ -77,12 +77,12 @@ class LpmDatamanager(PhotographDatamanager):
         print(f"Matching with {settings.matcher}, because {reason}.")
         views = to_views(self.train_dataset.cameras)
         matches = match_views(
-            views, self._photograph, settings, tracks=tracks, seed_points=seed_points, device=self.device, **sharing
+            views, self.photograph, settings, tracks=tracks, seed_points=seed_points, device=self.device, **sharing
         )
         print(f"{len(matches):,} matches between {len(views):,} training views agree with their poses.")
         return matches
 
-    def _photograph(self, index: int) -> Photograph:
+    def photograph(self, index: int) -> Photograph:
         return photograph_of(self.cached_train[index])
 
     def next_train(self, step: int) -> tuple[Cameras, dict]:

@@ -181,7 +181,7 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
     def method_defaults(self) -> "LpmTrainerConfig":
         from nerfstudio.configs.method_configs import all_methods
 
-        return cast(LpmTrainerConfig, deepcopy(all_methods.get(self.method_name, self)))
+        return cast(LpmTrainerConfig, deepcopy(all_methods.get(str(self.method_name), self)))
 
     @property
     def is_in_place(self) -> bool:

@@ -102,7 +102,7 @@ class LpmTrainer(Trainer):
             origin.require_same_frame(datamanager.train_dataparser_outputs)
         datamanager.cached_train  # noqa: B018  A broken image must stop the run now.
         matches = self.ranks.match(datamanager) if model.config.lpm.enabled else None
-        model.use_capture(datamanager.train_dataset.cameras, matches, datamanager._photograph)
+        model.use_capture(datamanager.train_dataset.cameras, matches, datamanager.photograph)
         model.follow_schedules(self.ranks.count)
         if origin and checkpoint:
             self._continue(origin, checkpoint)
@@ -124,11 +124,8 @@ class LpmTrainer(Trainer):
     def _continue(self, origin: Origin, checkpoint: Checkpoint) -> None:
         model = self.pipeline.model
         if extension := self.config.pipeline.datamanager.extension:
-            from lpm_nerfstudio.plugin.runs.additions import seed_new_places
-
             print(*extension.notes, f"Starting from the Gaussians of {origin.folder}", sep="\n")
-            self.pipeline.load_pipeline(extension.adapted(checkpoint["pipeline"], self.pipeline.state_dict()), 0)
-            seed_new_places(model, extension)
+            extension.load(self.pipeline, checkpoint["pipeline"])
             self.optimizers = self.setup_optimizers()
         elif origin.is_splatfacto:
             self.pipeline.load_pipeline(checkpoint["pipeline"], 0)

@@ -36,7 +36,7 @@ def compare(config: Any, state: dict[str, Tensor], device: str) -> dict:
 def _outcome(config: Any, state: dict[str, Tensor], step: int, device: str) -> dict[str, dict[str, Tensor]]:
     pipeline = config.pipeline.setup(device=device, test_mode="test").train()
     model, datamanager = pipeline.model, pipeline.datamanager
-    model.use_capture(datamanager.train_dataset.cameras, datamanager.match_training_views(), datamanager._photograph)
+    model.use_capture(datamanager.train_dataset.cameras, datamanager.match_training_views(), datamanager.photograph)
     pipeline.load_exactly(state, step)
     outputs, losses, _ = pipeline.get_train_loss_dict(step)
     torch.stack(list(losses.values())).sum().backward()

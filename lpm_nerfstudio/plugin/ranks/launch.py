@@ -129,7 +129,8 @@ def _exit_with(processes: list[BaseProcess], message: str, unless: Callable[[], 
 @exit_on_user_error()
 def _follow(config: LpmTrainerConfig, local_rank: int, url: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows does not pass this on.
-    _exit_with([multiprocessing.parent_process()], "Error: The process that started this rank has ended.")
+    parent = multiprocessing.parent_process()
+    _exit_with([parent] if parent else [], "Error: The process that started this rank has ended.")
     _meet(config.machine, local_rank, url)
     trainer = config.setup(local_rank=local_rank, world_size=config.machine.ranks)
     trainer.setup()

@@ -43,7 +43,7 @@ class Replica:
         else:
             self._model.zero_grad()
             state = if_memory_allows(lambda: mapped_tensors(outline, lambda like: _room_for(like, device)))
-        if any(ranks.highest(state is None)):
+        if any(ranks.highest(state is None)) or state is None:
             return False
         mapped_tensors(state, ranks.copy_from_first)
         if not ranks.is_first:

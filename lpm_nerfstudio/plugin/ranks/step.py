@@ -87,7 +87,7 @@ class SharedStepper(Stepper):
             return {}
         fresh = {name: None if torch.is_tensor(value) else value for name, value in model.strategy_state.items()}
         strategy.add_statistics(Population(model.gauss_params, {}, fresh), model.info)
-        found = {name: fresh[name] for name in sorted(fresh) if torch.is_tensor(fresh[name])}
+        found = {name: values for name in sorted(fresh) if isinstance(values := fresh[name], Tensor)}
         found = {name: values for name, values in found.items() if name not in _FROM_SHARED_GRADIENTS}
         # The first rank's strategy counts its own view, as it does alone.
         return mapped_tensors(found, torch.Tensor.zero_) if self._ranks.is_first else found

@@ -20,18 +20,20 @@ from lpm_nerfstudio.capture.poses.posing import posed
 from lpm_nerfstudio.capture.scene import OPENCV_TO_OPENGL, Capture, Photograph, note
 from lpm_nerfstudio.capture.splits import split
 from lpm_nerfstudio.capture.unposed import read_folder
-from lpm_nerfstudio.density.seeding import has_points, initial_gaussians
+from lpm_nerfstudio.density.seeding import has_points
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.capture_outputs import outputs_of
 from lpm_nerfstudio.plugin.dataparser import CaptureParserConfig
 from lpm_nerfstudio.plugin.dataset import PinholeDataset, with_frames_restored
-from lpm_nerfstudio.plugin.model import LpmModel
+from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.runs.checkpoints import GAUSSIANS
 from lpm_nerfstudio.plugin.runs.inventory import Changes, digest_of
+from lpm_nerfstudio.views import Views
 
 _SAME_POSE = 0.005
 """In radians and in the run's units, in which the cameras are about 1 from the scene."""
 _ALIGNED_WITHIN = 0.05
+_BARE_BEYOND = 3  # standard deviations
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,6 @@ class Extension:
     earlier_views: list[int]
     """For each training view, its index in the earlier run, or -1 if it is new or changed."""
     earlier_count: int
-    new_points: tuple[Tensor, Tensor]
-    """The positions and colours of the points that new training views see."""
     notes: tuple[str, ...]
     seconds: float
 
@@ -53,29 +53,34 @@ class Extension:
         parser = SimpleNamespace(includes_time=False, get_dataparser_outputs=lambda split: splits[split])
         return replace(config, _target=lambda _: parser)  # type: ignore[arg-type]
 
-    def adapted(self, state: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A checkpoint's state, with what it holds for each view moved to that view's new place in `own`."""
-        views = torch.tensor(self.earlier_views)
-        adapted = dict(state)
-        for name, values in own.items():
-            theirs = state.get(name, values).cpu()
-            is_per_view = (values.shape[:1], theirs.shape[:1]) == ((len(views),), (self.earlier_count,))
-            if is_per_view and not name.startswith(GAUSSIANS):
-                adapted[name] = values.cpu().clone()
-                adapted[name][views >= 0] = theirs[views[views >= 0]]
-        return adapted
+    def load(self, pipeline: LpmPipeline, state: dict[str, Tensor]) -> None:
+        """Gives the pipeline the earlier run's state, and keeps those of its own seeds that fill new places."""
+        views, own = torch.tensor(self.earlier_views), pipeline.state_dict()
+        state = dict(state)
+        has_seeds = has_points(pipeline.model.seed_points) or pipeline.model.strategy.lpm is not None
+        new_views = pipeline.training_views().to("cpu")[(views < 0) & has_seeds]
+        kept = _in_bare_places(own[f"{GAUSSIANS}means"].cpu(), own[f"{GAUSSIANS}scales"].cpu(), state, new_views)
+        for name in own.keys() & state.keys():
+            ours, theirs = own[name].cpu(), state[name]
+            if name.startswith(GAUSSIANS):
+                state[name] = torch.cat([theirs, ours[kept]]) if ours.shape[1:] == theirs.shape[1:] else theirs
+            elif (ours.shape[:1], theirs.shape[:1]) == ((len(views),), (self.earlier_count,)):
+                state[name] = ours.index_put((views >= 0,), theirs[views[views >= 0]])
+        pipeline.load_pipeline(state, 0)
 
 
-def seed_new_places(model: LpmModel, extension: Extension) -> None:
-    """Adds a Gaussian on each new point that has none near it, compared with the spacing of those points."""
-    points, colours = extension.new_points
-    if not has_points((points, colours)):
-        return
-    seeds = model.host.with_own_parameters(initial_gaussians(points, colours, model.config.sh_degree))
-    distances, _ = KDTree(model.gauss_params["means"].detach().cpu().numpy()).query(points.numpy())
-    bare = torch.from_numpy(distances) > seeds["scales"].amax(1).exp()
-    for name, values in seeds.items():
-        model.gauss_params[name].data = torch.cat([model.gauss_params[name].data, values[bare].to(model.device)])
+def _in_bare_places(seeds: Tensor, log_scales: Tensor, trained: dict[str, Tensor], views: Views) -> Tensor:
+    """Which seeds lie in one of the views and well away from every trained Gaussian."""
+    finite = trained[f"{GAUSSIANS}means"].isfinite().all(1)
+    distances, nearest = KDTree(trained[f"{GAUSSIANS}means"][finite].numpy()).query(seeds.numpy())
+    sizes = torch.maximum(log_scales.amax(1), trained[f"{GAUSSIANS}scales"][finite].amax(1)[nearest]).exp()
+    bare = (torch.from_numpy(distances) > _BARE_BEYOND * sizes).nonzero()[:, 0]
+    kept = torch.zeros(len(seeds), dtype=torch.bool)
+    for view in (views[index] for index in range(len(views))):
+        local = view.to_camera(seeds[bare])
+        pixels = view.to_pixels(local[:, :2] / local[:, 2:])
+        kept[bare] |= (local[:, 2] > 0) & ((pixels >= 0) & (pixels <= view.sizes)).all(1)
+    return kept
 
 
 def extend(earlier: DataParser, data: Path, changes: Changes) -> Extension | None:
@@ -108,10 +113,8 @@ def extend(earlier: DataParser, data: Path, changes: Changes) -> Extension | Non
     paths = splits["train"].image_filenames  # A panorama gives several views.
     starts = {path: index for index, path in reversed(list(enumerate(paths)))}
     views = [first_views[path] + i - starts[path] if path in first_views else -1 for i, path in enumerate(paths)]
-    seen = np.unique(np.concatenate([[], *(p.point_ids for p in sides["train"] if p.path not in masked)])).astype(int)
     notes = note("New or changed photographs", [each.name for each in new]) + note("No longer there", lost)
-    points = torch.tensor(capture.points[seen]).float(), torch.tensor(capture.colours[seen])
-    return Extension(splits, views, len(training), points, capture.notes + notes, time.perf_counter() - started)
+    return Extension(splits, views, len(training), capture.notes + notes, time.perf_counter() - started)
 
 
 def _capture_of(training: PinholeDataset, held_out: PinholeDataset, downscale_factor: int | None) -> Capture:
@@ -276,5 +279,5 @@ def _in_frame_of(
     """The capture is already in the run's coordinates, whose way back to the first capture's must be kept."""
     outputs = outputs_of(replace(capture, georeference=None), photographs, downscale_factor, (np.eye(4)[:3], 1.0))
     place = {"georeference": earlier.metadata["georeference"]} if "georeference" in earlier.metadata else {}
-    frame = {"dataparser_transform": earlier.dataparser_transform, "dataparser_scale": earlier.dataparser_scale}
-    return replace(outputs, metadata=outputs.metadata | place, alpha_color=earlier.alpha_color, **frame)
+    outputs.dataparser_transform, outputs.dataparser_scale = earlier.dataparser_transform, earlier.dataparser_scale
+    return replace(outputs, metadata=outputs.metadata | place, alpha_color=earlier.alpha_color)

@@ -191,7 +191,7 @@ def continues_in_place(config: LpmTrainerConfig, origin: Origin) -> bool:
 
 def what_is_trained(config: LpmTrainerConfig) -> tuple:
     datamanager = config.pipeline.datamanager
-    anywhere = replace(datamanager, data=None, dataparser=replace(datamanager.dataparser, data=None))
+    anywhere = replace(datamanager, data=None, dataparser=replace(datamanager.dataparser, data=Path()))
     return config.max_num_iterations, config.optimizers, config.pipeline.model, anywhere
 
 
