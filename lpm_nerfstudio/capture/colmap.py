@@ -105,6 +105,7 @@ def _fit(model: Model, paths: Mapping[str, Path]) -> _Fit:
     return _Fit(shape, size, float(np.mean(errors)) if errors else 0)
 
 
+@np.errstate(all="ignore")  # Cameras and points that are not finite are left out later.
 def capture_of(model: Model, source: Path, paths: Mapping[str, Path]) -> Capture:
     """With those of the model's images that `paths` names."""
     ids = np.ascontiguousarray(model.points["id"])
@@ -136,9 +137,8 @@ def _rows_of(image: ModelImage, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 def _photograph(image: ModelImage, lens: Lens, path: Path, ids: np.ndarray) -> Photograph:
     w, x, y, z, *translation = image.pose
-    with np.errstate(all="ignore"):  # A camera that is not finite is left out later.
-        rotation = pycolmap.Rotation3d(np.divide((x, y, z, w), np.linalg.norm((x, y, z, w)))).matrix()
-        pose = COLMAP_TO_WORLD @ np.vstack([np.column_stack([rotation.T, -rotation.T @ translation]), (0, 0, 0, 1)])
+    rotation = pycolmap.Rotation3d(np.divide((x, y, z, w), np.linalg.norm((x, y, z, w)))).matrix()
+    pose = COLMAP_TO_WORLD @ np.vstack([np.column_stack([rotation.T, -rotation.T @ translation]), (0, 0, 0, 1)])
     rows, exists = _rows_of(image, ids)
     rays = lens.rays(image.keypoints["xy"][exists])
     return Photograph(with_slashes(image.name), path, lens, pose, point_ids=rows[exists], rays=rays)

@@ -159,7 +159,7 @@ def _text_images(path: Path) -> list[ModelImage]:
 
 
 def _text_points(path: Path) -> np.ndarray:
-    with path.open("rb") as file:
+    with path.open(encoding="utf-8-sig") as file:
         is_empty = next(numeric_lines(file), None) is None
         file.seek(0)
         rows = np.zeros((0, 7)) if is_empty else np.loadtxt(numeric_lines(file), usecols=range(7), ndmin=2)

@@ -32,7 +32,7 @@ def check_masks_match(images: Iterable[Path], project: Path, finder: Finder) -> 
 
 
 def share_kept(masks: list[Path]) -> float:
-    return float(np.mean([np.mean(read_mask(path)) for path in evenly(masks, _SAMPLE)])) / 255
+    return float(np.mean([np.array(read_mask(path)).mean() for path in evenly(masks, _SAMPLE)])) / 255
 
 
 def with_checked_masks(capture: Capture, refuse_inverted: bool) -> Capture:
@@ -49,8 +49,10 @@ def with_checked_masks(capture: Capture, refuse_inverted: bool) -> Capture:
             f"The masks of {capture.source}, such as {sample[0].mask}, look inverted: they keep {masks.mean():.0%} of "
             f"the pixels, and {cause}. Invert them, so that white is kept and black ignored. {_OVERRIDE}"
         )
-    notes = (f"{len(masked):,} images have masks, which keep {masks.mean():.0%} of their pixels.",)
-    notes += note("Used whole, because they have no mask", [each.name for each in capture.photographs if not each.mask])
+    notes = (
+        f"{len(masked):,} images have masks, which keep {masks.mean():.0%} of their pixels.",
+        *note("Used whole, because they have no mask", [each.name for each in capture.photographs if not each.mask]),
+    )
     hidden = {each.name: "the mask hides everything" for each in masked if each.mask in empty}
     return without(replace(capture, notes=capture.notes + notes), hidden)
 
@@ -73,14 +75,14 @@ def _sign_of_inversion(photographs: list[Photograph], masks: np.ndarray) -> str 
     observed = observed[~np.isnan(observed)]
     if len(observed) >= 500 and observed.mean() < masks.mean() / 20:
         return "next to none of the model's points are in that part"
-    is_fixed = (masks == (masks.mean(0) > 0.5)).mean() > 0.995  # a crop, a logo or a part of the camera's mount
-    if is_fixed or len(masks) < _FEWEST_VIEWS:
+    middle = slice(_SIZE * 7 // 16, _SIZE * 9 // 16)
+    hide_the_middle = (masks[:, middle, middle].mean((1, 2)) < 0.5).mean() > 0.9
+    usual = masks.mean(0) > 0.5
+    if (masks != usual).mean() <= 0.02 * min(usual.mean(), 1 - usual.mean()):  # a crop, a logo or the camera's mount
+        return "that is the same part of the edge of every picture" if hide_the_middle and masks.mean() < 0.25 else None
+    if len(masks) < _FEWEST_VIEWS:
         return None
-    middle, rim = (
-        slice(_SIZE * 7 // 16, _SIZE * 9 // 16),
-        np.concatenate([masks[:, [0, -1]], masks[:, :, [0, -1]].transpose(0, 2, 1)]),
-    )
-    if (masks[:, middle, middle].mean((1, 2)) < 0.5).mean() > 0.9 and rim.mean() > 0.8:
+    if hide_the_middle and (masks[:, [0, -1]].mean() + masks[:, :, [0, -1]].mean()) / 2 > 0.8:
         return "they hide what is in the middle of nearly every picture"
     is_still = len({each.time for each in photographs}) == 1
     if masks.mean() < 1 / 3 and is_still and _best_agreement(photographs, masks) < 0.8:

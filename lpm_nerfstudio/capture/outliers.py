@@ -101,7 +101,8 @@ def _without_strays(capture: Capture) -> Capture:
         return capture
     usual, points = KDTree(centres[~is_far]), thinned(capture.points)
     reach = 2 * max(np.linalg.norm(usual.maxes - usual.mins), depth or 0)
-    others = [each for each, suspect in zip(photographs, is_far | is_odd, strict=True) if not suspect]
+    suspects = {photographs[index].name for index in np.flatnonzero(is_far | is_odd)}
+    others = [each for each in split(capture)[0] if each.name not in suspects]
     faults, unproven = {}, []
     for index in np.flatnonzero(is_far | is_odd):
         photograph, gap = photographs[index], usual.query(centres[index])[0]

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from io import TextIOWrapper
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
@@ -15,14 +16,13 @@ from lpm_nerfstudio.capture.scene import Capture, note
 from lpm_nerfstudio.errors import UserError
 
 _USUAL_NAMES = re.compile(r"points3d.*|sparse(_pc)?|(global_)?points|point_?cloud|init|input|fused", re.IGNORECASE)
-_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"} | {
-    "float": "f4",
-    "double": "f8",
-}
+_TYPES = {"char": "i1", "uchar": "u1", "int": "i4", "uint": "u4", "float": "f4"}
+"""NumPy knows PLY's other names."""
 _COLOUR_NAMES = ("red green blue", "diffuse_red diffuse_green diffuse_blue", "r g b")
 _GREY = 128
 
 
+@np.errstate(invalid="ignore")  # Points that are not finite are left out later.
 def with_point_cloud(capture: Capture, path: Path, to_world: np.ndarray | None = None) -> Capture:
     points, colours = read_point_cloud(path)
     points = points if to_world is None else points @ to_world[:3, :3].T
@@ -78,13 +78,14 @@ def _read_vertices(file: BinaryIO) -> np.ndarray:
     first, last, *_ = *(row for row, words in enumerate(header) if words[0] == "element"), len(header)
     if header[first][1] != "vertex":
         raise ValueError("it does not start with vertices")
-    order = ">" if encoding == "binary_big_endian" else "<"
+    order: Literal["<", ">"] = ">" if encoding == "binary_big_endian" else "<"
     properties = [words for words in header[first:last] if words[0] == "property"]
     row = np.dtype([(name, np.dtype(_TYPES.get(kind, kind)).newbyteorder(order)) for _, kind, name in properties])
     count = int(header[first][2])
     if encoding == "ascii" and count:
         row = np.dtype([(name, "f8" if name in ("x", "y", "z") else "f4") for *_, name in properties])
-        vertices = np.loadtxt(islice(numeric_lines(file), count), row, ndmin=1)
+        with TextIOWrapper(file, "latin-1") as text:
+            vertices = np.loadtxt(islice(numeric_lines(text), count), row, ndmin=1)
     else:
         vertices = np.frombuffer(file.read(), row, count)
     if len(vertices) != count:
@@ -92,9 +93,8 @@ def _read_vertices(file: BinaryIO) -> np.ndarray:
     return vertices
 
 
-def numeric_lines(lines: Iterable[bytes]) -> Iterator[str]:
+def numeric_lines(lines: Iterable[str]) -> Iterator[str]:
     """The lines that are neither blank nor comments, with NaN spelt as NumPy reads it."""
-    for raw in lines:
-        line = raw.decode("utf-8", "replace").lstrip("\ufeff \t\r\n")
+    for line in map(str.strip, lines):
         if line and line[0] != "#":
             yield NOT_A_NUMBER.sub("nan", line) if "#" in line or "(" in line else line

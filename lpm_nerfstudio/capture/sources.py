@@ -37,7 +37,7 @@ class Source:
     def from_plain(plain: dict) -> "Source":
         lens = Lens(**plain["lens"] | {"params": tuple(plain["lens"]["params"])})
         pinhole = UndistortedCamera(**plain["pinhole"] | {"turn": tuple(plain["pinhole"]["turn"])})
-        return replace(Source(**{"to_srgb": False} | plain), lens=lens, pinhole=pinhole)
+        return replace(Source(**plain), lens=lens, pinhole=pinhole, to_srgb=plain.get("to_srgb", False))
 
     def read_pixels(self, path: Path) -> np.ndarray:
         """Height × width × 3 or 4, in bytes."""

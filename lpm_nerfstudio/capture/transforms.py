@@ -23,7 +23,7 @@ from lpm_nerfstudio.errors import UserError
 
 SPLITS = ("train", "val", "test")
 BAD_VALUE = (KeyError, ValueError, TypeError, AttributeError, ArithmeticError)
-_STRING_OR_NAN = re.compile(rf'("(?:[^"\\]|\\.)*")|{NOT_A_NUMBER.pattern}', re.IGNORECASE)
+_NOT_JSON = re.compile(rf'("(?:[^"\\]|\\.)*")|(//.*)|{NOT_A_NUMBER.pattern}', re.IGNORECASE)
 _PERSPECTIVE = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV")
 _CAMERA_TYPES = dict.fromkeys(_PERSPECTIVE, "PERSPECTIVE") | {"OPENCV_FISHEYE": "FISHEYE"}
 
@@ -76,10 +76,10 @@ def read_transforms(path: Path, finder: Finder) -> Capture:
 
 
 def read_json(path: Path) -> dict:
-    """JSON has no NaN, so exporters write it as their language does."""
+    """JSON has no NaN, so exporters write it as their language does. Instant-ngp also allows comments."""
     content = path.read_bytes()
     text = content.decode(json.detect_encoding(content))
-    return json.loads(_STRING_OR_NAN.sub(lambda found: found[1] or "NaN", text))
+    return json.loads(_NOT_JSON.sub(lambda found: found[1] or ("" if found[2] else "NaN"), text))
 
 
 @contextmanager
@@ -127,7 +127,7 @@ def _from_opengl(pose: np.ndarray) -> np.ndarray:
 
 def _lens(frame: dict, image: Path) -> Lens:
     width, height = (int(frame["w"]), int(frame["h"])) if "w" in frame else read_header(image).size
-    model = frame.get("camera_model", "OPENCV_FISHEYE" if frame.get("is_fisheye") else "OPENCV")
+    model = frame.get("camera_model", "OPENCV_FISHEYE" if frame.get("is_fisheye") else "OPENCV").strip().upper()
     fx, fy = _focal_length(frame, "x", width), _focal_length(frame, "y", height)
     if not (fx or fy or model == "EQUIRECTANGULAR"):
         raise KeyError("fl_x")

@@ -9,7 +9,7 @@ from lpm_nerfstudio.capture.scene import Capture, Photograph, evenly
 from lpm_nerfstudio.capture.undistortion import undistorted_cameras
 
 _MOST_POINTS = 50_000
-_BEST_PARALLAX, _LEAST_PARALLAX = np.radians(10), np.radians(0.5)
+_LEAST_PARALLAX, _BEST_PARALLAX, _MOST_PARALLAX = np.radians([0.5, 10, 60])
 _NUDGE = np.radians(3)
 _THUMBNAIL_LENGTH = 256
 
@@ -65,6 +65,8 @@ def colour_votes(photograph: Photograph, others: list[Photograph], points: np.nd
     if not len(seen) or not (found := _second_view(photograph, others, seen)):
         return None
     second, parallax = found
+    if parallax > _MOST_PARALLAX:  # It sees other surfaces.
+        return np.zeros(0, bool)
     rays = seen - photograph.centre
     steps = np.linalg.norm(seen - second.centre, axis=1) / np.linalg.norm(rays, axis=1) * min(0.4, _NUDGE / parallax)
     (own,) = _colours(photograph, [seen])

@@ -34,8 +34,8 @@ def listed(folder, change, points=False):
 
 @pytest.mark.parametrize("spelling", [*SPELLINGS, "null", '"NaN"'])
 def test_nan_in_a_list_however_it_is_spelt(spelling, tmp_path, capsys):
-    path = listed(tmp_path, {"transform_matrix": [["HERE"] * 4] * 4, "comment": 'a "nan" and inf, in words'})
-    path.write_text(path.read_text().replace('"HERE"', spelling))
+    path = listed(tmp_path, {"transform_matrix": [["HERE"] * 4] * 4, "comment": 'a "nan" and inf, // in words'})
+    path.write_text(path.read_text().replace('"HERE"', spelling) + "// edited")
     assert_left_out(path, capsys, "NaN")
 
 

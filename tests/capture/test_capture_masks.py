@@ -28,6 +28,10 @@ def without_passer_by(shot):
     return mask
 
 
+def without_bonnet(_):
+    return np.arange(64)[:, None].repeat(96, 1) < 55
+
+
 def masked_list(folder, mask_of):
     save_images(folder / "images", SHOTS)
     save_images(folder / "masks", [replace(shot, pixels=mask_of(shot)) for shot in SHOTS])
@@ -79,7 +83,7 @@ def test_a_soft_edge_is_cut_in_the_middle(suffix, tmp_path):
     np.testing.assert_array_equal(read_mask(tmp_path / f"mask{suffix}"), 255 * (LABELS > 0))
 
 
-@pytest.mark.parametrize("mask_of", [subject, without_passer_by])
+@pytest.mark.parametrize("mask_of", [subject, without_passer_by, without_bonnet])
 def test_inverted_masks_stop_the_run_and_right_ones_do_not(mask_of, tmp_path):
     assert len(load(masked_list(tmp_path / "right", mask_of))) == 16
     inverted = masked_list(tmp_path / "inverted", lambda shot: ~mask_of(shot))
