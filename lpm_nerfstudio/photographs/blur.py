@@ -9,7 +9,7 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.nn import functional
 
-from lpm_nerfstudio.photographs.cells import Shot
+from lpm_nerfstudio.photographs.cells import Comparison
 from lpm_nerfstudio.photographs.passers_by import kept_pixels
 
 Blur = Float[Tensor, "*blurs 3"]
@@ -21,8 +21,11 @@ _STREAKS = (0, 1.5, 2, 2.5, 3, 3.5, 4, 4.6, 5.3, 6, 7, 8, 9, 10, 11.5, 13, 15, 1
 _SIGMAS = (0, 0.4, 0.6, 0.8, 1, 1.25, 1.5, 2, 2.5, 3.2, 4)
 _ANGLES = 24
 _SHARP_QUANTILE = 0.75
-_LEAST_GAIN = 0.25
-"""A blur is believed if it removes an error of this share of the energy in the rendering's gradients."""
+_OF_ENERGY, _OF_ERROR = 0.06, 0.25
+"""A blur is believed if the error that it removes is these shares of the rendering's gradients and of all the error.
+
+The second tells a blurred photograph from a sharp one that the scene gets wrong.
+"""
 _VIEWS_AT_ONCE = 64
 
 
@@ -51,16 +54,18 @@ class Spectra(NamedTuple):
     cross: Float[Tensor, "bins bins"]
     power: Float[Tensor, "bins bins"]
     """The rendering's."""
+    energy: Float[Tensor, ""]
+    """The photograph's power, in all."""
     side: float
     """The image's longer one, in the pixels that were analysed."""
 
 
-def spectra(shot: Shot, hidden: Bool[Tensor, "grid grid"]) -> Spectra:
+def spectra(comparison: Comparison, hidden: Bool[Tensor, "grid grid"]) -> Spectra:
     """Of the green channel. Gradients can be masked without making edges."""
-    height, width = shot.usable.shape[:2]
+    height, width = comparison.usable.shape[:2]
     factor = math.ceil(max(height, width) / _ANALYSED_SIDE)
-    weights = shot.usable * kept_pixels(hidden, height, width)
-    planes = torch.stack([shot.photograph[..., 1], shot.rendered[..., 1], weights[..., 0]])
+    weights = comparison.usable * kept_pixels(hidden, height, width)
+    planes = torch.stack([comparison.photograph[..., 1], comparison.rendered[..., 1], weights[..., 0]])
     planes = functional.avg_pool2d(planes, factor) if factor > 1 else planes
     grey, weights = planes[:2], planes[2, 1:, 1:]
     gradients = torch.complex(grey.diff(dim=2)[:, 1:] * weights, grey.diff(dim=1)[:, :, 1:] * weights)
@@ -68,7 +73,7 @@ def spectra(shot: Shot, hidden: Bool[Tensor, "grid grid"]) -> Spectra:
     found = torch.fft.fft2(gradients, size)
     products = (found * found[1].conj()).real.roll([length // _BINS // 2 for length in size], (1, 2))
     cross, power = products.view(2, _BINS, size[0] // _BINS, _BINS, -1).sum(2).sum(-1)
-    return Spectra(cross, power, max(height, width) / factor)
+    return Spectra(cross, power, torch.view_as_real(found[0]).square().sum(), max(height, width) / factor)
 
 
 def fit_blurs(found: list[Spectra], gains: Float[Tensor, "views 3"]) -> Blur:
@@ -78,7 +83,8 @@ def fit_blurs(found: list[Spectra], gains: Float[Tensor, "views 3"]) -> Blur:
     # Detail that the scene has wrong is missing from every photograph, so each is judged against the sharper ones.
     usual = (cross / (power + 1e-12)).quantile(_SHARP_QUANTILE, dim=0).clamp(min=0)
     cross, power = cross * usual, power * usual.square()
-    needed = _LEAST_GAIN * power.sum(1)
+    errors = torch.stack([each.energy for each in found]) / gains[:, 1].square() + (power - 2 * cross).sum(1)
+    needed = torch.maximum(_OF_ENERGY * power.sum(1), _OF_ERROR * errors)
     suspects = ((power - cross).clamp(min=0).square() / (power + 1e-12)).sum(1) > needed  # what any filter could gain
     blurs = power.new_zeros(len(found), 3)
     for views in suspects.nonzero()[:, 0].split(_VIEWS_AT_ONCE) if suspects.any() else ():

@@ -17,7 +17,7 @@ _SAME_DEPTH = 0.15  # a larger relative difference means that something hides th
 
 
 @dataclass(frozen=True)
-class Shot:
+class Comparison:
     """A training view: its photograph, and the scene as it is drawn now."""
 
     photograph: Float[Tensor, "height width 3"]
@@ -27,12 +27,13 @@ class Shot:
     """1 where the scene is opaque and the photograph neither masked nor transparent, falling to 0 elsewhere."""
 
     @staticmethod
-    def of(photograph: Float[Tensor, "height width channels"], mask: Tensor | None, rendering: Rendering) -> "Shot":
+    def of(photograph: Tensor, mask: Tensor | None, rendering: Rendering) -> "Comparison":
+        """From an RGB or RGBA photograph."""
         assert rendering.depth is not None
         usable = rendering.alpha if mask is None else rendering.alpha * mask
         if photograph.shape[-1] == 4:
             photograph, usable = photograph[..., :3], usable * (photograph[..., 3:] > 0.99)
-        return Shot(photograph, rendering.colour, rendering.depth, usable)
+        return Comparison(photograph, rendering.colour, rendering.depth, usable)
 
     def pooled(self) -> Float[Tensor, "grid grid 8"]:
         parts = self.photograph * self.usable, self.rendered * self.usable, self.depth * self.usable, self.usable
@@ -48,7 +49,7 @@ def _averaging(pixels: int, device: torch.device) -> Float[Tensor, "grid pixels"
 
 @dataclass(frozen=True)
 class Cells:
-    """Every view's `Shot`, averaged over each cell's usable pixels."""
+    """Every view's `Comparison`, averaged over each cell's usable pixels."""
 
     photographs: Float[Tensor, "views cells 3"]
     renderings: Float[Tensor, "views cells 3"]

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lpm_nerfstudio.photographs.blur import blurred, fit_blurs, spectra
-from lpm_nerfstudio.photographs.cells import GRID, Cells, Shot, Sightings, neighbours_of
+from lpm_nerfstudio.photographs.cells import GRID, Cells, Comparison, Sightings, neighbours_of
 from lpm_nerfstudio.photographs.config import PhotographsConfig
 from lpm_nerfstudio.photographs.exposure import (
     Exposure,
@@ -28,7 +28,7 @@ from lpm_nerfstudio.views import Views
 _SURVEYS = (0.12, 0.04, 0.36, 0.22, 0.55, 0.08, 0.45, 0.02, 0.28, 0.16, 0.7)
 """As shares of the run, the most useful first."""
 _FEWEST_SURVEYS = 3
-_STEPS_PER_SHOT = 5
+_STEPS_PER_COMPARISON = 5
 _SHORTEST_RUN = 50
 _VIEWS_AT_ONCE = 16
 _GAMMA = 2.2
@@ -38,7 +38,7 @@ def survey_steps(run_length: int, views: int) -> set[int]:
     """A survey draws every view, so a run has as many as it can afford: none if it does not see each view twice."""
     if views < 2 or run_length < max(2 * views, _SHORTEST_RUN):
         return set()
-    count = max(_FEWEST_SURVEYS, run_length // (_STEPS_PER_SHOT * views))
+    count = max(_FEWEST_SURVEYS, run_length // (_STEPS_PER_COMPARISON * views))
     return {round(share * run_length) for share in _SURVEYS[:count]}
 
 
@@ -108,14 +108,14 @@ class Corrections(torch.nn.Module):
         return rendered, photograph, mask
 
     @torch.no_grad()
-    def survey(self, views: Views, shoot: Callable[[int], Shot]) -> None:
+    def survey(self, views: Views, compare: Callable[[int], Comparison]) -> None:
         """Compares every photograph with the scene, and with the others of the same place."""
         config, pooled, binned = self.config, [], []
         for view in range(len(views)):
-            shot = shoot(view)
-            pooled.append(shot.pooled())
+            comparison = compare(view)
+            pooled.append(comparison.pooled())
             if config.blur:
-                binned.append(spectra(shot, self.hidden[view]))
+                binned.append(spectra(comparison, self.hidden[view]))
         cells = Cells.of(pooled)
         if not cells.usable.any():
             return

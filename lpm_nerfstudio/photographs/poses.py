@@ -23,6 +23,8 @@ _EXACT = 0.4
 _SIGHTINGS_PER_VIEW, _FEWEST_SIGHTINGS = 500, 20
 _CLEARLY, _CLEARLY_ZOOMED = 1.3, 1.07
 """The factors by which new poses, and then new focal lengths, must lower the error. Fitting noise does less."""
+_MOST_MOVED = 4
+"""Times the error. Noisy cameras move by under twice theirs: any further, and the tracks are too weak to hold them."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,9 @@ def adjust(views: Views, tracks: Tracks) -> Adjustment | None:
         new.where(is_placed.view(-1, 1, 1), old)
         for new, old in ((best.world_to_camera, views.world_to_camera), (best.intrinsics, views.intrinsics))
     )
-    return Adjustment(views, Views(*kept, views.sizes), depth, (given, error))
+    adjustment = Adjustment(views, Views(*kept, views.sizes), depth, (given, error))
+    moved = adjustment.moved * _reduction(views)
+    return adjustment if zoom or moved.median() < _MOST_MOVED * given else None
 
 
 def _only(tracks: Tracks, chosen: Tensor) -> Tracks:
@@ -92,7 +96,7 @@ def _thinned(tracks: Tracks, view_count: int) -> Tracks:
     """A random choice of points that leaves each view about as many sightings as settle its pose."""
     tracks = _only(tracks, torch.ones_like(tracks.views, dtype=torch.bool))
     lengths = tracks.point_ids.bincount()
-    shared = lengths[tracks.point_ids] > 1
+    shared = lengths[tracks.point_ids] > 2  # A false match between two views often fits some pose.
     wanted = _SIGHTINGS_PER_VIEW / tracks.views[shared].bincount(minlength=view_count)
     lots = torch.rand(len(lengths), generator=torch.Generator().manual_seed(0))
     chances = torch.zeros_like(lots).scatter_reduce_(0, tracks.point_ids, wanted[tracks.views], "amax")
@@ -112,12 +116,16 @@ def _triangulated(views: Views, tracks: Tracks) -> tuple[Float[Tensor, "points 3
     return points, is_usable
 
 
+def _reduction(views: Views) -> Float[Tensor, " views"]:
+    return (LONGEST_SIDE / views.sizes.amax(-1)).clamp(max=1)
+
+
 def _errors(views: Views, tracks: Tracks, pixels: Tensor) -> tuple[float, Float[Tensor, " views"]]:
     """The median reprojection error, and each view's: 0 for one with too few sightings to be judged or adjusted."""
     seers = views[tracks.views]
     seen = seers.to_camera(_triangulated(views, replace(tracks, points=seers.to_plane(pixels)))[0][tracks.point_ids])
     errors = (seers.to_pixels(seen[:, :2] / seen[:, 2:]) - pixels).norm(dim=-1)
-    errors *= (LONGEST_SIDE / seers.sizes.amax(-1)).clamp(max=1)
+    errors *= _reduction(seers)
     by_view = (errors[rows] for rows in _rows_by_view(tracks, len(views)))
     medians = [float(each.median()) if len(each) >= _FEWEST_SIGHTINGS else 0.0 for each in by_view]
     return float(errors.median()), torch.tensor(medians)

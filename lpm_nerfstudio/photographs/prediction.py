@@ -40,7 +40,7 @@ def predicted(
     distances, nearest = (torch.cat([torch.from_numpy(part) for part in parts]) for parts in zip(*found, strict=True))
     weights = (-2 * distances.clamp(min=1e-9).log()).softmax(-1).to(values)
     features = [(weights[..., None] * values[nearest]).sum(1)]
-    if hints is not None:
+    if hints is not None and hints[0].isfinite().any():
         hint = torch.cat(hints) - hints[0].nanmean()
         for column in hint, hint - (weights * hint[nearest]).sum(1):
             features.append(column.nan_to_num(0.0)[:, None].expand_as(features[0]))
@@ -48,6 +48,8 @@ def predicted(
     normal = known.mT @ known
     ridge = (normal.diagonal(dim1=1, dim2=2) / len(values) + 1e-12).diag_embed()
     coefficients = torch.linalg.solve(normal + ridge, known.mT @ values.T[..., None])
+    if len(features) == 1:
+        coefficients = coefficients.clamp(min=0)
     fitted = (known @ coefficients)[..., 0].T
     chance = _EVIDENCE * (values - fitted).square().mean(0) / (fitted.square().sum(0) + 1e-20)
     guesses = (asked @ coefficients)[..., 0].T * (1 - chance.square()).clamp(min=0)

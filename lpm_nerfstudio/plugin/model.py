@@ -20,7 +20,7 @@ from lpm_nerfstudio.hosts.host import Rows
 from lpm_nerfstudio.matching.depths import typical_depth
 from lpm_nerfstudio.matching.photographs import Photographs
 from lpm_nerfstudio.matching.points import matched_points
-from lpm_nerfstudio.photographs.cells import Shot
+from lpm_nerfstudio.photographs.cells import Comparison
 from lpm_nerfstudio.photographs.corrections import Corrections
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views, world_to_camera
 from lpm_nerfstudio.plugin.model_config import LpmModelConfig
@@ -222,11 +222,11 @@ class LpmModel(SplatfactoModel):
             with_depth=with_depth,
         )
 
-    def shot(self, pinhole: Pinhole, batch: dict) -> Shot:
+    def comparison(self, pinhole: Pinhole, batch: dict) -> Comparison:
         """A training view for a survey of the photographs, at the resolution now being trained."""
         grey, pinhole = self.shs_0.new_full((3,), 0.5), pinhole.reduced(self._get_downscale_factor())
         rendering = self._render(self._gaussians(pinhole.time), pinhole, grey, with_depth=True)
-        return Shot.of(self._reduced(batch, "image"), self._mask(batch), rendering)
+        return Comparison.of(self._reduced(batch, "image"), self._mask(batch), rendering)
 
     def get_outputs(self, camera: Any) -> dict[str, Any]:
         pinhole, background = self._pinhole(camera), self._get_background_color()

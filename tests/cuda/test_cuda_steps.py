@@ -13,6 +13,7 @@ from gpu_check.agreement import compare
 from gpu_check.kit import entry_points
 from gpu_check.scene import packed
 from lpm_nerfstudio.density.population import Population
+from lpm_nerfstudio.photographs.corrections import survey_steps
 from lpm_nerfstudio.render import cuda
 
 RUN, ROUND = 2400, 1000
@@ -117,3 +118,17 @@ def test_a_round_takes_no_more_operations_or_waits_with_more_zones_and_gaussians
     assert 0 < 8 * few < many
     assert more_operations <= operations + 30 and more_waits <= waits + 2  # Some selections are skipped if all fit.
     assert waits < 100
+
+
+def test_corrected_photographs_add_no_waits(trainer_of, gpu):
+    trainer = trainer_of("splatfacto-lpm")
+    model, survey = trainer.pipeline.model, max(survey_steps(RUN, trainer.pipeline.model.num_train_data))
+    model.gauss_params["opacities"].data.fill_(3)
+    model.corrections.blurs.fill_(0.01)
+    model.corrections.hidden[:, :5] = True
+    model.corrections.log_gains.fill_(0.1)
+    waits_in(trainer, survey - 2, gpu)
+    assert all(name.startswith("gsplat.") for name in waits_in(trainer, survey - 1, gpu))
+    waits_in(trainer, survey, gpu)
+    assert abs(sum(each.stops for each in trainer.pipeline.findings())) < 1e-3
+    assert trainer.pipeline.get_average_eval_image_metrics()["psnr"] > 0

@@ -1,11 +1,15 @@
 """Cameras around a cloud of points, spoilt in known ways."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from scipy.spatial.transform import Rotation
+from wall_scene import wall_pictures, wall_views
 
 from lpm_nerfstudio.photographs.poses import adjust
+from lpm_nerfstudio.photographs.tracks import find_tracks
 from lpm_nerfstudio.views import Tracks, Views
 
 POINTS = torch.from_numpy(np.random.default_rng(0).uniform(-1.2, 1.2, (300, 3))).float()
@@ -72,3 +76,18 @@ def test_a_view_with_few_sightings_keeps_its_pose():
     after = adjust(given, Tracks(*(values[kept] for values in vars(tracks).values()))).after
     assert after.world_to_camera[23].equal(given.world_to_camera[23]) and miss(after[:23], TRUE[:23]) < 0.15
     assert adjust(given, Tracks(torch.arange(24), torch.arange(24), torch.zeros(24, 2))) is None
+
+
+def test_tracks_are_found_only_for_poses_that_look_wrong(tmp_path, monkeypatch):
+    monkeypatch.setenv("LPM_CACHE_DIR", str(tmp_path))
+    views, wall = wall_views(10), POINTS * torch.tensor([2, 1, 0])
+    photographs = [((255 * image).byte(), None) for image in wall_pictures(views)]
+    assert find_tracks(views, photographs.__getitem__, wall) is None
+    turned = views.world_to_camera.clone()
+    turned[:, :3] = (
+        torch.from_numpy(Rotation.from_rotvec(3 * JITTER[:10], degrees=True).as_matrix()).float() @ turned[:, :3]
+    )
+    tracks = find_tracks(replace(views, world_to_camera=turned), photographs.__getitem__, wall)
+    places = views.centres[tracks.views, :2] + 4 * tracks.points
+    same = tracks.point_ids[:, None] == tracks.point_ids
+    assert tracks.point_ids.bincount().max() > 3 and torch.cdist(places, places)[same].quantile(0.98) < 0.03

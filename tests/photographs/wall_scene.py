@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import torch
 
-from lpm_nerfstudio.photographs.cells import Shot
+from lpm_nerfstudio.photographs.cells import Comparison
 from lpm_nerfstudio.photographs.config import PhotographsConfig
 from lpm_nerfstudio.photographs.corrections import Corrections
 from lpm_nerfstudio.views import Views
@@ -34,5 +34,5 @@ def surveyed(views, photographs, renderings, usable=None, times=2):
     depth = torch.full((HEIGHT, WIDTH, 1), DISTANCE)
     usable = torch.ones(len(views), HEIGHT, WIDTH, 1) if usable is None else usable
     for _ in range(times):
-        corrections.survey(views, lambda view: Shot(photographs[view], renderings[view], depth, usable[view]))
+        corrections.survey(views, lambda view: Comparison(photographs[view], renderings[view], depth, usable[view]))
     return corrections
