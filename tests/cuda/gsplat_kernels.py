@@ -42,15 +42,15 @@ class Kernels:
     def quat_scale_to_covar_preci_fwd(*arguments):
         return _torch_impl._quat_scale_to_covar_preci(*arguments)
 
-    def fully_fused_projection_fwd(means, covars, quats, scales, poses, lenses, width, height, blur, *options):
-        camera = poses, lenses, width, height, blur, True
+    def fully_fused_projection_fwd(means, covars, quats, scales, poses, lenses, width, height, blur, near, *options):
+        camera = poses, lenses, width, height, blur, near, True
         radii, *others, compensations = project_gaussians(means, covars, quats, scales, *camera)
         unset = (_where_drawn(radii > 0, values, torch.nan) for values in others)
         return radii, *unset, _where_drawn(radii > 0, compensations, 0)
 
     def fully_fused_projection_bwd(means, _, quats, scales, poses, lenses, width, height, blur, __, radii, *rest):
         def project(means, quats, scales, poses):
-            return project_gaussians(means, None, quats, scales, poses, lenses, width, height, blur, True)
+            return project_gaussians(means, None, quats, scales, poses, lenses, width, height, blur, 0.0, True)
 
         of_means, *others = _projection_gradients(project, [means, quats, scales], poses, radii, rest[2:6])
         return of_means, None, *others

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
@@ -146,7 +146,12 @@ def _renamed(value):
 @contextmanager
 def pretend_gpu():
     """Threads that start inside it have the device too."""
-    device, run = Device(), threading.Thread.run
+    device, run, load = Device(), threading.Thread.run, torch.load
+
+    def load_without_device(*args, **kwargs):
+        """A file that is loaded to "meta" is only being checked."""
+        with _disable_current_modes():
+            return load(*args, **kwargs)
 
     def run_with_device(thread):
         with _Arguments(), device:
@@ -163,6 +168,7 @@ def pretend_gpu():
         stack.enter_context(patch.multiple(torch.cuda, **answers))
         stack.enter_context(patch("torch.accelerator.current_accelerator", return_value=None))
         stack.enter_context(patch("torch.optim.adam._device_dtype_check_for_fused"))
+        stack.enter_context(patch.object(torch, "load", load_without_device))
         stack.enter_context(patch.object(threading.Thread, "run", run_with_device))
         with _Arguments(), device:
             yield device
