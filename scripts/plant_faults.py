@@ -1,7 +1,7 @@
 """Copies COLMAP scenes with faults planted in their training views, for configs/faults.toml.
 
     python scripts/plant_faults.py SCENES/fox SCENES/snowmiku SCENES/bonsai --output-dir FAULTY
-    ns-lpm bench --protocol faults --data FAULTY
+    ns-lpm bench quality faults --data FAULTY
 
 Each copy is half the size and is named SCENE-FAULT. Held-out views, every eighth, stay clean.
 """
