@@ -23,7 +23,7 @@ lint: .venv/.installed-dev
 
 # docs/contributing.md describes the next three. The last installs nothing, and runs wherever the checkout and its kit are copied.
 test-environments: test-packages .venv/.installed-dev
-	$(BIN)/python scripts/environments.py $(ENVIRONMENTS) $(if $(NERFSTUDIO_MAIN),--nerfstudio-main "$(NERFSTUDIO_MAIN)")
+	$(BIN)/python scripts/environments.py $(ENVIRONMENTS) $(if $(NERFSTUDIO_MAIN),--nerfstudio-main "$(NERFSTUDIO_MAIN)") $(ARGS)
 
 gpu-kit: demo-packages .venv/.installed
 	$(if $(SCENE),,$(error Name a capture: make gpu-kit SCENE=/path/to/capture))

@@ -18,7 +18,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-WORK = CHECKOUT / ".environments"
+WORK = (CHECKOUT / ".environments").resolve()
 RELEASE = "nerfstudio==1.1.5"
 DOCKER_IMAGE = "torch==2.1.2", "torchvision==0.16.2", "numpy<2", "setuptools<70"
 """As in nerfstudio's Docker image. That torch works with no later NumPy, and builds with no later setuptools."""
@@ -44,24 +44,29 @@ class Environment:
     def outputs(self) -> Path:
         return WORK / f"{self.name}-outputs"
 
-    def build(self, source: Path) -> None:
+    def build(self) -> None:
+        """Without the project."""
         print(f"Building {self.name}: Python {self.python}, {', '.join(self.packages)}", flush=True)
-        shutil.rmtree(self.outputs, ignore_errors=True)
         run(find_uv_bin(), "venv", "--clear", "--seed", "--python", find_python(self.python), WORK / self.name)
         run(find_uv_bin(), "pip", "install", "--python", self.interpreter, *self.packages)
+
+    def install(self, source: Path) -> None:
         before = self._versions()
         run(self.interpreter, "-m", "pip", "install", "--no-compile", f"{source}[test]")
         if (after := self._versions()) != before:
             raise SystemExit(f"Installing the project changed {before} to {after}.")
-        (installed,) = (WORK / self.name).glob("**/site-packages/lpm_nerfstudio")
+        site = run(self.interpreter, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip()
         expected = files_in(source / "lpm_nerfstudio") | {"bench/protocols" / p for p in files_in(source / "configs")}
-        if missing := expected - files_in(installed):
+        if missing := expected - files_in(Path(site, "lpm_nerfstudio")):
             raise SystemExit(f"The installed package lacks {sorted(missing)}. See package-data in pyproject.toml.")
+        print(f"{self.name}: pip install left {', '.join(map(' '.join, after.items()))}.", flush=True)
 
     def test(self) -> None:
+        shutil.rmtree(self.outputs, ignore_errors=True)
         run(self.interpreter, "scripts/try_commands.py", self.outputs)
         # Unlike `python -m pytest`, the script leaves the checkout off the path, so the installed copy is tested.
-        print(f"{self.name}: {run(self.interpreter.with_name('pytest'), '--quiet', *self.tests).splitlines()[-1]}")
+        printed = run(self.interpreter.with_name("pytest"), "--quiet", *self.tests)
+        print(f"{self.name}: the commands work, and {printed.splitlines()[-1]}.", flush=True)
 
     def open_run_of(self, other: "Environment") -> None:
         run(self.interpreter, "scripts/try_commands.py", other.outputs, "--open")
@@ -74,7 +79,9 @@ class Environment:
 
 def run(*command: object) -> str:
     """Its output is shown only if it fails, as two commands run side by side."""
-    variables = {**os.environ, "OMP_NUM_THREADS": "1"}
+    # Under a constraint in the machine's pip settings, any install could replace torch. uv gives a download only 30 s.
+    variables = {"UV_HTTP_TIMEOUT": "600", **os.environ, "OMP_NUM_THREADS": "1", "PIP_CONSTRAINT": os.devnull}
+    variables.pop("PYTHONPATH", None)
     done = subprocess.run(list(map(str, command)), cwd=CHECKOUT, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{done.stdout}{done.stderr}\nThis failed: {' '.join(map(str, command))}")
@@ -109,6 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=["oldest", "main", "newest"])
     parser.add_argument("--nerfstudio-main", type=Path, help="a checkout or an archive of nerfstudio's main branch")
+    parser.add_argument("--reuse", action="store_true", help="install into the environments that the last run left")
     options = parser.parse_args()
     if "main" in options.names and not options.nerfstudio_main:
         parser.error("main needs a copy of the branch: make test-environments NERFSTUDIO_MAIN=/path/to/nerfstudio")
@@ -119,7 +127,9 @@ def main() -> None:
     )
     chosen, source = [each for each in known if each.name in options.names], clean_copy()
     for environment in chosen:
-        environment.build(source)
+        if not (options.reuse and environment.interpreter.exists()):
+            environment.build()
+        environment.install(source)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(Environment.test, chosen))
         list(pool.map(lambda pair: Environment.open_run_of(*pair), permutations(chosen, 2)))
