@@ -14,6 +14,8 @@ from lpm_nerfstudio.capture.lens import LensKind
 from lpm_nerfstudio.capture.mask_checks import with_checked_masks
 from lpm_nerfstudio.capture.outliers import without_outliers
 from lpm_nerfstudio.capture.point_cloud import with_point_cloud_from
+from lpm_nerfstudio.capture.poses.folds import checked_for_folds
+from lpm_nerfstudio.capture.poses.metres import KnownDistance, in_metres
 from lpm_nerfstudio.capture.scene import Capture, note
 from lpm_nerfstudio.capture.splits import with_checked_times
 from lpm_nerfstudio.capture.twins import without_twins
@@ -27,6 +29,7 @@ def open_capture(
     lens: LensKind = "auto",
     max_instants: int | None = None,
     check_masks: bool = True,
+    known_distance: KnownDistance | None = None,
 ) -> Capture:
     """Its photographs are in order of name, and their lenses fit their files. `lens` is for captures without poses."""
     try:
@@ -41,10 +44,10 @@ def open_capture(
         capture = without_outliers(capture)
         check_baseline(capture)
         capture = with_checked_masks(without_twins(capture), check_masks)
+        check_count(capture.source, len(capture.photographs), notes=capture.notes)
+        return in_metres(capture if capture.poses_were_found else checked_for_folds(capture), known_distance)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or data} ({error.strerror}). Check its permissions.") from None
-    check_count(capture.source, len(capture.photographs), notes=capture.notes)
-    return capture
 
 
 def _open_file(path: Path, downscale_factor: int | None, lens: LensKind) -> Capture:

@@ -68,6 +68,10 @@ class Capture:
     up: tuple[float, float, float] | None = None
     """The direction opposite to gravity among the cameras and points here, if it was measured."""
     georeference: Georeference | None = None
+    poses_were_found: bool = False
+    """Whether the poses were computed here, rather than brought by the user."""
+    misplaced: tuple[Path, ...] = ()
+    """The photographs whose poses, as they were brought, are folded against the rest."""
     notes: tuple[str, ...] = ()
     """What was left out or put right, for the user to read."""
     rejected: tuple[str, ...] = ()

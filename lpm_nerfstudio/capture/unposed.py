@@ -1,5 +1,6 @@
 """Gathers the photographs and videos of a capture that has no poses, and has them found."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -10,7 +11,7 @@ from lpm_nerfstudio.capture.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from lpm_nerfstudio.capture.lens import LensKind
 from lpm_nerfstudio.capture.mask_checks import check_masks_match, share_kept
 from lpm_nerfstudio.capture.poses.posing import posed
-from lpm_nerfstudio.capture.scene import Capture, note
+from lpm_nerfstudio.capture.scene import Capture, Photograph, note
 from lpm_nerfstudio.capture.twins import twins_by_name, twins_note
 from lpm_nerfstudio.capture.video import describe_video, frames_of
 from lpm_nerfstudio.errors import UserError
@@ -20,14 +21,16 @@ WHAT_WORKS = (
 )
 
 
-def read_video(video: Path, lens: LensKind) -> Capture:
+def read_video(video: Path, lens: LensKind, known: Sequence[Photograph] = ()) -> Capture:
     folder, _ = frames_of(video)
     frames = {path.name: path for path in photographs_in(folder)}
-    capture = _from_videos(posed(video, frames, folder, lens), {folder: video})
+    capture = _from_videos(posed(video, frames, folder, lens, known), {folder: video})
     return replace(capture, kind=f"video, of which {len(frames)} frames were taken")
 
 
-def read_folder(folder: Path, lens: LensKind) -> Capture:
+def read_folder(folder: Path, lens: LensKind, known: Sequence[Photograph] = ()) -> Capture:
+    """The `known` photographs keep their cameras, and the others are placed among them."""
+
     def names(paths: list[Path]) -> list[str]:
         return [path.relative_to(folder).as_posix() for path in paths]
 
@@ -60,7 +63,7 @@ def read_folder(folder: Path, lens: LensKind) -> Capture:
             continue
         images |= {f"{name}/{path.name}": path for path in photographs_in(frames)}
         check_most_images(folder, len(images), MAX_UNPOSED_IMAGES)
-    capture = _from_videos(_posed_with_masks(folder, images, lens, notes), video_of)
+    capture = _from_videos(_posed_with_masks(folder, images, lens, known, notes), video_of)
     kinds = [f"{len(stills):,} photographs"] * bool(stills)
     kinds += [f"{len(images) - len(stills):,} frames of {', '.join(names([*video_of.values()]))}"]
     return replace(capture, kind=" and ".join(kinds) if video_of else "photographs", notes=notes + capture.notes)
@@ -74,14 +77,16 @@ def _is_short(video: Path) -> bool:
     return 0 < clip.frames < 5 * clip.frames_per_second
 
 
-def _posed_with_masks(folder: Path, images: dict[str, Path], lens: LensKind, notes: tuple[str, ...]) -> Capture:
+def _posed_with_masks(
+    folder: Path, images: dict[str, Path], lens: LensKind, known: Sequence[Photograph], notes: tuple[str, ...]
+) -> Capture:
     """What was left out, or masked, may be why no poses are found."""
     finder = Finder()
     masks = [mask for path in images.values() if (mask := finder.mask(path, folder))]
     if not masks:
         check_masks_match(images.values(), folder, finder)
     try:
-        return posed(folder, images, folder, lens)
+        return posed(folder, images, folder, lens, known)
     except UserError as error:
         if masks:
             notes += (f"The masks keep {share_kept(masks):.0%} of the pixels. They are inverted unless white is kept.",)
@@ -89,5 +94,5 @@ def _posed_with_masks(folder: Path, images: dict[str, Path], lens: LensKind, not
 
 
 def _from_videos(capture: Capture, video_of: dict[Path, Path]) -> Capture:
-    photographs = [replace(each, video=video_of.get(each.path.parent)) for each in capture.photographs]
+    photographs = [replace(each, video=video_of.get(each.path.parent, each.video)) for each in capture.photographs]
     return replace(capture, photographs=photographs)

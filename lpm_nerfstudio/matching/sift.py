@@ -1,5 +1,9 @@
 """SIFT keypoints, paired by mutual nearest neighbours. Needs no weights."""
 
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
 import cv2
 import numpy as np
 import torch
@@ -14,6 +18,7 @@ CONTRAST_THRESHOLD = 0.01
 """A quarter of OpenCV's default, to reach into plain and blurred areas."""
 DISTANCE_RATIO = 0.85
 """Looser than Lowe's 0.8, since geometry removes most of the wrong matches."""
+_CELLS = 150
 _ROWS_AT_ONCE = 256
 
 
@@ -26,18 +31,28 @@ class SiftMatcher:
         return mutual_neighbours(first.descriptors, second.descriptors)
 
 
-def sift_features(grey: UInt8[np.ndarray, "height width"], count: int) -> Features:
-    """The strongest `count` keypoints."""
+def sift_features(grey: UInt8[np.ndarray, "height width"], count: int, *, evenly: bool = False) -> Features:
+    """The strongest `count` keypoints or, if `evenly`, the strongest of each part of the picture in turn."""
     # OpenCV would take every core, whatever OMP_NUM_THREADS says.
     cv2.setNumThreads(torch.get_num_threads())
     # Without the precise upscale every keypoint is a quarter of a pixel off.
-    sift = cv2.SIFT.create(count, contrastThreshold=CONTRAST_THRESHOLD, enable_precise_upscale=True)
-    keypoints, descriptors = sift.detectAndCompute(grey, None)  # type: ignore[call-overload]
+    sift = cv2.SIFT.create(0 if evenly else count, contrastThreshold=CONTRAST_THRESHOLD, enable_precise_upscale=True)
+    if evenly:
+        keypoints, descriptors = sift.compute(grey, _spread(sift.detect(grey), grey.size)[:count])
+    else:
+        keypoints, descriptors = sift.detectAndCompute(grey, None)  # type: ignore[call-overload]
     size = torch.tensor(grey.shape[::-1])
     if not keypoints:
         return Features(torch.empty(0, 2), torch.empty(0, 128, dtype=torch.uint8), size)
     pixels = torch.as_tensor(cv2.KeyPoint.convert(keypoints)) + 0.5
     return Features(pixels / size, torch.from_numpy(descriptors).byte(), size)
+
+
+def _spread(keypoints: Sequence[cv2.KeyPoint], area: int) -> list[cv2.KeyPoint]:
+    """The strongest of every cell of a grid, then the second strongest, and so on."""
+    strongest, side = sorted(keypoints, key=lambda keypoint: -keypoint.response), (area / _CELLS) ** 0.5
+    turns: defaultdict[tuple[float, float], Iterator[int]] = defaultdict(itertools.count)
+    return sorted(strongest, key=lambda keypoint: next(turns[keypoint.pt[0] // side, keypoint.pt[1] // side]))
 
 
 def mutual_neighbours(first: UInt8[Tensor, "m 128"], second: UInt8[Tensor, "n 128"]) -> Int[Tensor, "matches 2"]:

@@ -29,6 +29,8 @@ def outputs_of(
     if (tracks := _tracks(views)) is not None:
         metadata["tracks"] = tracks
     metadata["exposures"] = [read_header(photograph.path).exposure for photograph, _ in views]
+    if capture.misplaced:
+        metadata["misplaced"] = [str(path) for path in capture.misplaced]
     if place := capture.georeference:
         origin = place.origin and [float(value) for value in place.origin]
         metadata["georeference"] = {"input_to_metres": place.input_to_metres.tolist(), "origin": origin}

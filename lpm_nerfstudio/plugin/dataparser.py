@@ -35,6 +35,8 @@ class CaptureParserConfig(DataParserConfig):
     """Of a capture with times, reads only the first so many instants."""
     check_masks: bool = True
     """Stops if the masks look inverted. False trains with them as they are."""
+    known_distance: tuple[str, str, float] | None = None
+    """Makes the coordinates metric: two photographs by name, and the metres between the places they were taken from."""
 
 
 class CaptureParser(DataParser):
@@ -56,7 +58,9 @@ class CaptureParser(DataParser):
             if value is not None and value < 1:
                 raise UserError(f"{flag} is {value}. It must be 1 or more.")
         data = config.data.expanduser().absolute()
-        capture = open_capture(data, config.downscale_factor, config.lens, config.max_instants, config.check_masks)
+        capture = open_capture(
+            data, config.downscale_factor, config.lens, config.max_instants, config.check_masks, config.known_distance
+        )
         instants = len({photograph.time for photograph in capture.photographs})
         images = f"{len(capture.photographs)} images" + f" of {instants} instants" * (instants > 1)
         print(f"{capture.source}: {capture.kind}, {images}, {len(capture.points):,} points")

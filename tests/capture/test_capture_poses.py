@@ -15,13 +15,11 @@ from capture_checks import assert_refused, contents
 from capture_scenes import Optics, save_images, save_turned
 
 from lpm_nerfstudio.capture.layout import open_capture
-from lpm_nerfstudio.capture.poses import posing
-from lpm_nerfstudio.capture.poses.cameras import guess_cameras
-from lpm_nerfstudio.capture.poses.graph import match_pairs, verify
-from lpm_nerfstudio.capture.poses.keypoints import find_keypoints
-from lpm_nerfstudio.capture.poses.mapping import all_at_once, one_by_one, reconstruct
-from lpm_nerfstudio.capture.poses.pairs import choose_pairs
-from lpm_nerfstudio.capture.poses.verdict import fault_of
+from lpm_nerfstudio.capture.poses import mapping, posing
+from lpm_nerfstudio.capture.poses.checks import fault_of
+from lpm_nerfstudio.capture.poses.features import find_keypoints, guess_cameras
+from lpm_nerfstudio.capture.poses.pairs import Retrieval
+from lpm_nerfstudio.capture.poses.search import ViewGraph
 
 pillow_heif.register_heif_opener()
 
@@ -81,7 +79,7 @@ def test_several_cameras(tmp_path):
 
 
 def test_photographs_larger_than_what_is_matched(tmp_path, monkeypatch):
-    monkeypatch.setattr("lpm_nerfstudio.capture.poses.keypoints.MOST_PIXELS", 200 * 150)
+    monkeypatch.setattr("lpm_nerfstudio.capture.poses.features.MOST_PIXELS", 200 * 150)
     lens = open_capture(save_images(tmp_path, walk())).photographs[0].lens
     assert (lens.size, lens.values["fx"]) == ((240, 180), pytest.approx(190, rel=0.04))
 
@@ -141,12 +139,12 @@ def test_a_scene_that_no_cameras_explain(tmp_path):
     assert_refused(tmp_path, tmp_path, "can be trusted")
 
 
-@pytest.mark.parametrize("mapper", [one_by_one, all_at_once])
+@pytest.mark.parametrize("mapper", [mapping.incremental, mapping.all_at_once])
 def test_a_right_model_is_trusted_and_a_wrong_focal_length_is_not(mapper, tmp_path):
     images = [find_keypoints(path, None) for path in sorted(save_images(tmp_path, walk()).iterdir())]
     cameras = guess_cameras(images, "perspective", shared=True)
-    graph = verify(images, cameras, match_pairs(images))
-    model = reconstruct(images, cameras, graph, mapper)
+    graph = ViewGraph(images, cameras).distinct
+    model = mapping.polished(mapper(images, cameras, graph))
     assert (model.num_reg_images(), fault_of(model, graph)) == (6, None)
     model.camera(1).focal_length *= 1.05
     model.update_point_3d_errors()
@@ -157,6 +155,6 @@ def test_a_thousand_shuffled_images_are_paired_with_their_neighbours_and_few_oth
     random = torch.Generator().manual_seed(0)
     along_a_street = torch.randint(256, (10_200, 128), generator=random, dtype=torch.uint8)
     places = torch.randperm(1000, generator=random).tolist()
-    pairs = choose_pairs([along_a_street[10 * place : 10 * place + 200] for place in places])
+    pairs = Retrieval([along_a_street[10 * place : 10 * place + 200] for place in places]).first_pairs()
     assert len(pairs) < 12_000
     assert sum(abs(places[i] - places[j]) == 1 for i, j in pairs) > 990

@@ -1,47 +1,59 @@
 """Which photographs are worth matching before their poses are known. The number grows linearly with theirs."""
 
-from collections.abc import Sequence
-from itertools import combinations
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 import torch
-from scipy.sparse.csgraph import minimum_spanning_tree
 from torch import Tensor
 from torch.nn.functional import normalize
 
-FEW = 24
-"""Up to this many photographs, every pair is matched."""
-NEXT_BY_NAME = (1, 2, 4)
-MOST_ALIKE = 6
+Pair = tuple[int, int]
+"""Two indices of photographs, the lower first."""
+
+NEXT_IN_ORDER = (1, 2)
+MOST_ALIKE = 7
 WORDS = 64
 SAMPLES = 30_000
+_ROWS_AT_ONCE = 512
 
 
-def choose_pairs(descriptors: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """Each photograph with those taken just after it and those that look most like it. The lower index is first."""
-    count = len(descriptors)
-    if count <= FEW:
-        return list(combinations(range(count), 2))
-    summaries = _summaries(descriptors)
-    distances = (2 - summaries @ summaries.T).fill_diagonal_(4)
-    pairs = [(i, i + step) for step in NEXT_BY_NAME for i in range(count - step)]
-    pairs += [(i, j) for i, row in enumerate(distances.topk(MOST_ALIKE, largest=False).indices.tolist()) for j in row]
-    # Bursts of near copies would otherwise be matched only among themselves.
-    pairs += np.transpose(minimum_spanning_tree(distances.numpy()).nonzero()).tolist()
-    return sorted({(min(pair), max(pair)) for pair in pairs})
+class Retrieval:
+    """Finds photographs that look alike, by VLAD on a vocabulary learnt from the capture itself."""
+
+    def __init__(self, descriptors: Sequence[Tensor]) -> None:
+        share = SAMPLES // len(descriptors) + 1
+        words = _vocabulary(torch.cat([d[:: len(d) // share + 1] for d in descriptors]).float())
+        residuals = torch.stack([normalize(_residuals(d.float(), words)[0]).flatten() for d in descriptors])
+        self._summaries = normalize(residuals - residuals.mean(0))
+
+    def first_pairs(self, most_alike: int = MOST_ALIKE) -> set[Pair]:
+        """Each photograph with those just after it and those that look most like it."""
+        count = len(self._summaries)
+        following = {(i, i + step) for step in NEXT_IN_ORDER for i in range(count - step)}
+        return following | self.most_alike(range(count), most_alike, np.arange(count))
+
+    def most_alike(
+        self, rows: Iterable[int], count: int, groups: np.ndarray, tried: Collection[Pair] = ()
+    ) -> set[Pair]:
+        """For each of `rows`, `count` new pairs with photographs of another group than its own."""
+        pairs: set[Pair] = set()
+        for block in torch.tensor(list(rows), dtype=torch.long).split(_ROWS_AT_ONCE):
+            rankings = (self._summaries[block] @ self._summaries.T).argsort(dim=1, descending=True, stable=True)
+            for i, ranking in zip(block.tolist(), rankings.numpy(), strict=True):
+                pairs.update(new_pairs(i, ranking[groups[ranking] != groups[i]], count, tried))
+        return pairs
 
 
-def _summaries(descriptors: Sequence[Tensor]) -> Tensor:
-    """One unit vector for each photograph: VLAD, on a vocabulary learnt from the capture itself."""
-    share = SAMPLES // len(descriptors) + 1
-    words = _vocabulary(torch.cat([d[:: len(d) // share + 1] for d in descriptors]).float())
-    residuals = torch.stack([normalize(_residuals(d.float(), words)[0]).flatten() for d in descriptors])
-    return normalize(residuals - residuals.mean(0))
+def new_pairs(index: int, partners: Iterable[int], count: int, tried: Collection[Pair]) -> Iterable[Pair]:
+    """The first `count` that have not been tried."""
+    pairs = ((min(index, int(other)), max(index, int(other))) for other in partners)
+    return islice((pair for pair in pairs if pair not in tried), count)
 
 
 def _vocabulary(samples: Tensor) -> Tensor:
     """A few rounds of k-means."""
-    words = samples[:: len(samples) // WORDS + 1].clone()
+    words = samples[:: len(samples) // WORDS + 1].clone() if len(samples) else torch.zeros(1, 128)
     for _ in range(8):
         sums, counts = _residuals(samples, words)
         words += sums / counts.clamp(min=1)[:, None]
