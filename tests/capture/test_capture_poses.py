@@ -20,6 +20,8 @@ from lpm_nerfstudio.capture.poses.checks import fault_of
 from lpm_nerfstudio.capture.poses.features import find_keypoints, guess_cameras
 from lpm_nerfstudio.capture.poses.pairs import Retrieval
 from lpm_nerfstudio.capture.poses.search import ViewGraph
+from lpm_nerfstudio.capture.unposed import read_folder
+from lpm_nerfstudio.errors import UserError
 
 pillow_heif.register_heif_opener()
 
@@ -128,6 +130,40 @@ def test_no_baseline(distortion, tmp_path):
         replace(shot, pixels=scenes.photograph(optics, pose, 3)) for shot, pose in zip(walk(), poses, strict=False)
     ]
     assert_refused(save_images(tmp_path, taken), tmp_path, "one place")
+
+
+def test_a_walk_straight_ahead_in_no_order(tmp_path):
+    eyes = [np.array([x, 1.6, 0.3 + 0.01 * np.sin(9 * x)]) for x in (2.6, 3.5, 2.0, 2.9, 2.3, 3.2)]
+    poses = [scenes.look_at(eye, eye - (1, 0, 0)) for eye in eyes]
+    taken = [replace(s, pose=p, pixels=scenes.photograph(OPTICS, p, 4)) for s, p in zip(walk(), poses, strict=True)]
+    assert_placed(open_capture(save_images(tmp_path, taken)), taken)
+
+
+def in_front_of_a_still_room(half_width):
+    is_subject = np.abs(scenes.pixel_grid(240, 180) - (120, 90)).max(-1) < half_width
+    room = scenes.photograph(OPTICS, walk()[0].pose, 4, seed=1)
+    return [replace(shot, pixels=np.where(is_subject[..., None], shot.pixels, room)) for shot in walk()]
+
+
+def test_a_turntable_is_recognised(tmp_path):
+    assert_refused(save_images(tmp_path, in_front_of_a_still_room(70)), "stood still", "masks/")
+
+
+def test_a_watermark_is_no_turntable(tmp_path):
+    assert_placed(open_capture(save_images(tmp_path, in_front_of_a_still_room(105))), walk())
+
+
+def test_one_photograph_is_placed_among_known_ones(tmp_path):
+    known = open_capture(scenes.save_project(tmp_path / "run", walk()[:5]))
+    capture = read_folder(save_images(tmp_path / "more", walk()[5:]), "auto", known.photographs)
+    assert [each.name for each in capture.photographs] == [shot.name for shot in walk()]
+    found = [each.camera_to_world for each in capture.photographs]
+    np.testing.assert_array_equal(found[:5], [each.camera_to_world for each in known.photographs])
+    np.testing.assert_allclose(found[5], known.input_to_world @ walk()[5].pose, atol=0.05)
+
+    save_turned(tmp_path / "other/0.png", scenes.photograph(OPTICS, walk()[0].pose, 3, seed=1), 0)
+    with pytest.raises(UserError, match="None of the new images"):
+        read_folder(tmp_path / "other", "auto", known.photographs)
 
 
 def test_a_scene_that_no_cameras_explain(tmp_path):

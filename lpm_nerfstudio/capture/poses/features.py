@@ -53,9 +53,10 @@ class Keypoints:
 def find_keypoints(
     path: Path, mask: Path | None = None, mask_turns: int = 0, *, upright: bool = True, effort: Effort = "usual"
 ) -> Keypoints:
-    header, image = read_header(path), read_image(path, upright=upright)
+    most_pixels = QUICK_PIXELS if effort == "quick" else MOST_PIXELS
+    header, image = read_header(path), read_image(path, upright=upright, at_least=math.isqrt(most_pixels))
     shown = fitted_mask(mask, mask_turns, image.size) if mask else None
-    scale = min(1, math.sqrt((QUICK_PIXELS if effort == "quick" else MOST_PIXELS) / (image.width * image.height)))
+    scale = min(1, math.sqrt(most_pixels / (image.width * image.height)))
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
     colours, grey = np.array(image), np.array(image.convert("L"))
