@@ -24,7 +24,7 @@ _LEAST_PARALLAX = 0.1
 _CELLS = 32
 """From the subject to its cameras. Gaussians in adjacent cells touch."""
 _OUTLIERS = 0.005
-_MARGIN = 0.06
+_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Box:
     rotation: Point
     """Roll, pitch and yaw, in radians."""
     size: Point
+    ground: float | None = None
+    """The height of the level surface that the contents stand on, if one was found."""
 
     @property
     def axes(self) -> np.ndarray:
@@ -49,10 +51,10 @@ class Box:
 @torch.no_grad()
 def find_subject(gaussians: Gaussians, views: Views) -> Box | None:
     """An upright box around it, down to whatever it stands on. None if there is none, as in a street or a survey."""
-    points, views = _solid_points(gaussians), views[:: -(-len(views) // _MOST_VIEWS)].to("cpu")
-    if not len(points):
+    if not len(gaussians):
         return None
-    framed = _share_in_frame(points, views)
+    points, views = _solid_points(gaussians), views[:: -(-len(views) // _MOST_VIEWS)].to("cpu")
+    framed = views_framing(torch.from_numpy(points), views).numpy() / len(views)
     best = np.quantile(framed, 0.99)
     core = framed >= _CORE * best
     offsets = views.centres.numpy() - np.median(points[core], axis=0)
@@ -62,7 +64,7 @@ def find_subject(gaussians: Gaussians, views: Views) -> Box | None:
     cell = float(np.median(distances)) / _CELLS
     body = _largest_cluster(points[core], cell)
     if (ground := _ground_level(body, cell)) is not None:
-        body = body[body[:, 2] > ground + cell]
+        body = body[body[:, 2] > ground + 0.75 * cell]
     box = _box_around(body, ground)
     # Close-ups often cut off the top of their subject.
     column = Box(box.centre, box.rotation, (*box.size[:2], np.inf)).contains(torch.from_numpy(points)).numpy()
@@ -73,22 +75,22 @@ def find_subject(gaussians: Gaussians, views: Views) -> Box | None:
 def scene_box(gaussians: Gaussians) -> Box:
     """An upright box around the bulk of a scene, for those that have no subject."""
     points = _solid_points(gaussians)
-    points = points if len(points) else gaussians.means[:_MOST_GAUSSIANS].numpy(force=True)
     distances = np.linalg.norm(points - np.median(points, axis=0), axis=1)
     return _box_around(points[distances <= np.quantile(distances, 0.9)], None)
 
 
-def _solid_points(gaussians: Gaussians) -> np.ndarray:
-    points = gaussians.means[gaussians.opacities > _SOLID].numpy(force=True)
-    return points[np.random.default_rng(0).permutation(len(points))[:_MOST_GAUSSIANS]]
-
-
-def _share_in_frame(points: np.ndarray, views: Views) -> np.ndarray:
-    counts = torch.zeros(len(points))
+def views_framing(points: Float[Tensor, "points 3"], views: Views) -> Float[Tensor, " points"]:
+    """How many views have each point in frame, whether or not something hides it."""
+    counts = points.new_zeros(len(points))
     for projection, size in zip(views.intrinsics @ views.world_to_camera[:, :3], views.sizes, strict=True):
-        x, y, z = projection[:, :3] @ torch.from_numpy(points).T + projection[:, 3:]
+        x, y, z = projection[:, :3] @ points.T + projection[:, 3:]
         counts += (x > 0) & (x < size[0] * z) & (y > 0) & (y < size[1] * z)
-    return counts.numpy() / len(views)
+    return counts
+
+
+def _solid_points(gaussians: Gaussians) -> np.ndarray:
+    points = gaussians.means[gaussians.opacities >= gaussians.opacities.median().clamp(max=_SOLID)].numpy(force=True)
+    return points[np.random.default_rng(0).permutation(len(points))[:_MOST_GAUSSIANS]]
 
 
 def _largest_cluster(points: np.ndarray, cell: float, keeping: int = 0) -> np.ndarray:
@@ -123,4 +125,4 @@ def _box_around(points: np.ndarray, ground: float | None) -> Box:
     low, high = low - margin, high + margin
     if ground is not None:
         low[2] = ground - margin
-    return Box(tuple((axes @ (low + high) / 2).tolist()), (0.0, 0.0, yaw), tuple((high - low).tolist()))
+    return Box(tuple((axes @ (low + high) / 2).tolist()), (0.0, 0.0, yaw), tuple((high - low).tolist()), ground)

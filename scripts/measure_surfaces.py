@@ -12,7 +12,7 @@ import trimesh
 from nerfstudio.utils.eval_utils import eval_setup
 
 from lpm_nerfstudio.bench.results import table
-from lpm_nerfstudio.cli.mesh import Mesh
+from lpm_nerfstudio.cli.export import Mesh
 from lpm_nerfstudio.commands import Training
 from lpm_nerfstudio.demo.scene import write_scene
 from lpm_nerfstudio.export.coordinates import to_capture

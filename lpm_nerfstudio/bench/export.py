@@ -1,4 +1,4 @@
-"""Measures a shrunken SPZ against stock Splatfacto's .ply: bytes, frame rate and held-out PSNR."""
+"""Measures a shrunken .sog against stock Splatfacto's .ply: bytes, frame rate and held-out PSNR."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,8 @@ from lpm_nerfstudio.bench.protocol import Protocol
 from lpm_nerfstudio.bench.quality import plan_trials, run_protocol
 from lpm_nerfstudio.bench.results import publish, table
 from lpm_nerfstudio.bench.speed.stopwatch import seconds_of
-from lpm_nerfstudio.export.command import export
+from lpm_nerfstudio.export.command import Settings, export
 from lpm_nerfstudio.export.shrink import Limits
-from lpm_nerfstudio.export.splats import Splats
 from lpm_nerfstudio.plugin.posed_images import PosedImages
 from lpm_nerfstudio.plugin.stored_run import StoredRun
 from lpm_nerfstudio.render.types import Gaussians
@@ -49,23 +48,20 @@ def measure(
 
 def compare(stock: StoredRun, ours: StoredRun, target: Target, folder: Path) -> dict[str, dict[str, float]]:
     """Both files are read back, and drawn by the same renderer from the held-out cameras."""
-    ply = export(stock, folder / "stock.ply", Limits())
-    stock_bytes = ply.bytes + _NORMALS_BYTES * len(ply.splats)
-    limits = Limits(target.bytes * stock_bytes, max(1, target.gaussians * len(ply.splats)))
-    spz = export(ours, folder / "small.spz", limits)
-    rates = _frame_rates([(stock.held_out, ply.splats), (ours.held_out, spz.splats)])
+    ply = export(stock, folder / "stock.ply", Settings())
+    stock_bytes = ply.bytes + _NORMALS_BYTES * len(ply.gaussians)
+    limits = Limits(target.bytes * stock_bytes, max(1, target.gaussians * len(ply.gaussians)))
+    sog = export(ours, folder / "small.sog", Settings(limits=limits))
+    rates = _frame_rates([(stock.held_out, ply.gaussians), (ours.held_out, sog.gaussians)])
     return {
-        "stock": {"bytes": stock_bytes, "gaussians": len(ply.splats), "fps": rates[0]}
-        | stock.scores(ply.splats.activated()),
-        "small": {"bytes": spz.bytes, "gaussians": len(spz.splats), "fps": rates[1]}
-        | ours.scores(spz.splats.activated()),
+        "stock": {"bytes": stock_bytes, "gaussians": len(ply.gaussians), "fps": rates[0]} | stock.scores(ply.gaussians),
+        "small": {"bytes": sog.bytes, "gaussians": len(sog.gaussians), "fps": rates[1]} | ours.scores(sog.gaussians),
     }
 
 
 @torch.no_grad()
-def _frame_rates(files: list[tuple[PosedImages, Splats]]) -> list[float]:
+def _frame_rates(scenes: list[tuple[PosedImages, Gaussians]]) -> list[float]:
     """The files take turns, so that a change in the machine's load meets both."""
-    scenes = [(images, splats.activated()) for images, splats in files]
     passes = [[seconds_of(_draw_all, *scene) / len(scene[0]) for scene in scenes] for _ in range(_PASSES)]
     return [1 / median(seconds) for seconds in zip(*passes, strict=True)]
 

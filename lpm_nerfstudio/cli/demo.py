@@ -11,10 +11,10 @@ _NARROWEST = 32
 
 @dataclass
 class Demo:
-    """Ray-trace a scene, train it, score it on held-out views, and leave a video and a .ply."""
+    """Ray-trace a scene, train it, score it on held-out views, and leave a video, a .ply and a web page."""
 
     output_dir: Path = Path("outputs/demo")
-    """Where the scene, the run, the video and the .ply go."""
+    """Where the scene, the run, the video, the .ply and the page go."""
     steps: int = DEMO_STEPS
     """The length of the run."""
     width: int = 400

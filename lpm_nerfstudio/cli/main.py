@@ -5,12 +5,11 @@ import tyro
 from lpm_nerfstudio.cli.bench import Bench
 from lpm_nerfstudio.cli.demo import Demo
 from lpm_nerfstudio.cli.doctor import Doctor
-from lpm_nerfstudio.cli.export import Export, ExportBench
-from lpm_nerfstudio.cli.mesh import Mesh
+from lpm_nerfstudio.cli.export import Export, ExportBench, Mesh, Render
 from lpm_nerfstudio.cli.report import Report
 from lpm_nerfstudio.errors import exit_on_user_error
 
-Commands = Demo | Doctor | Report | Export | Mesh | Bench | ExportBench
+Commands = Demo | Doctor | Report | Export | Render | Mesh | Bench | ExportBench
 
 _INTERRUPTED = 130
 

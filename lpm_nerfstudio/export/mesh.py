@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from trimesh import Trimesh
 
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.export.coordinates import Z_UP_TO_Y_UP, Similarity, to_capture
+from lpm_nerfstudio.export.coordinates import Placement, write_place
 from lpm_nerfstudio.export.fusion import DepthImage, fuse
 from lpm_nerfstudio.plugin.output_file import output_file
 from lpm_nerfstudio.plugin.stored_run import StoredRun
@@ -36,26 +35,21 @@ def _depth_images(run: StoredRun, most: int) -> Iterator[DepthImage]:
 def write_mesh(
     run: StoredRun,
     path: Path,
+    placement: Placement,
     *,
-    coordinates: str,
-    origin: tuple[float, float, float],
     voxel_size: float | None,
     max_depth: float | None,
     max_voxels: int,
 ) -> None:
     if run.time is not None:
         raise UserError(f"The Gaussians of {run.folder} move, so no one mesh fits them. Train splatfacto-lpm-2dgs.")
-    frame = to_capture(run) if coordinates == "capture" else Similarity()
-    frame = Z_UP_TO_Y_UP if coordinates == "upright" else frame
-    frame = replace(frame, shift=frame.shift - np.array(origin))
+    to_file = placement.to_file(run)
     with output_file(path) as file:
-        mesh, voxel_size, max_depth = _fused(run, frame.scale, voxel_size, max_depth, max_voxels)
-        mesh.vertices = frame.points(torch.from_numpy(np.array(mesh.vertices))).numpy()
-        middle = np.median(mesh.vertices, axis=0)
-        if np.abs(middle).max() > _VOXELS_FROM_ZERO * voxel_size:
-            nearer = " ".join(f"{value:.0f}" for value in middle + origin)
-            raise UserError(f"The mesh would lie too far from zero to keep its detail. Add --origin {nearer}.")
+        mesh, voxel_size, max_depth = _fused(run, to_file.scale, voxel_size, max_depth, max_voxels)
+        mesh.vertices = to_file.points(torch.from_numpy(np.array(mesh.vertices))).numpy()
+        placement.require_detail(np.median(mesh.vertices, axis=0), _VOXELS_FROM_ZERO * voxel_size)
         mesh.export(file, file_type=path.suffix[1:].lower())
+    write_place(run, to_file, path)
     print(
         f"Wrote {path}: {len(mesh.faces):,} triangles, with --voxel-size {voxel_size:.3g} --max-depth {max_depth:.3g}."
     )

@@ -1,18 +1,19 @@
 """Brings a scene within a size, by pruning on contribution and refitting. It sees the training views only."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from gsplat.utils import normalized_quat_to_rotmat
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from lpm_nerfstudio.capture.progress import shown
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.export.formats import Codec
-from lpm_nerfstudio.export.refit import Objective, Refit
-from lpm_nerfstudio.export.splats import Splats
 from lpm_nerfstudio.plugin.posed_images import PosedImages
+from lpm_nerfstudio.plugin.refit import Objective, Refit
+from lpm_nerfstudio.render.types import Gaussians
 
 _PRUNINGS = 5
 """Two Gaussians that share a job each look dispensable, so they are weighed again as others go."""
@@ -20,6 +21,8 @@ _PRUNING_SHARE = 0.5
 """Of the refit."""
 _ROOM_TO_GROW = 0.98
 """A refit changes how well a file compresses."""
+_TILE_SPACING, _TILED_REACH = 1.7, 2.5
+"""In standard deviations: of a tile, and of the Gaussian that is tiled."""
 
 
 @dataclass(frozen=True)
@@ -27,38 +30,39 @@ class Limits:
     bytes: float = math.inf
     gaussians: float = math.inf
 
-    def admit(self, splats: Splats, codec: Codec) -> bool:
-        return len(splats) <= self.gaussians and (self.bytes == math.inf or len(codec.encode(splats)) <= self.bytes)
+    def admit(self, gaussians: Gaussians, codec: Codec) -> bool:
+        if len(gaussians) > self.gaussians:
+            return False
+        return self.bytes == math.inf or len(codec.encode(gaussians)) <= self.bytes
 
 
-def shrink(splats: Splats, objective: Objective, codec: Codec, limits: Limits, steps: int) -> Splats:
-    """The result is within the limits."""
-    refit, aim = Refit(splats, objective), Limits(_ROOM_TO_GROW * limits.bytes, limits.gaussians)
+def shrink(gaussians: Gaussians, objective: Objective, codec: Codec, limits: Limits, steps: int) -> Gaussians:
+    """The result is within the limits. Gaussians that are within them already are only refitted."""
+    refit, aim = Refit(gaussians, objective, codec.scale_range[1]), replace(limits, bytes=_ROOM_TO_GROW * limits.bytes)
     prunings = [int(steps * _PRUNING_SHARE * turn / _PRUNINGS) for turn in range(_PRUNINGS)]
-    for step in shown(range(steps), "Pruning and refitting", steps):
-        if step in prunings:
-            ranking = _ranking(refit.splats, objective.images)
-            goal = _most_that_fit(refit.splats[ranking], codec, aim)
+    for step in shown(range(steps), "Refitting", steps):
+        if step in prunings and not aim.admit(refit.gaussians, codec):
+            ranking = _ranking(refit.gaussians, objective.images)
+            goal = _most_that_fit(refit.gaussians[ranking], codec, aim)
             left = 1 + sum(later > step for later in prunings)
             refit.keep(ranking[: round(len(ranking) * (goal / len(ranking)) ** (1 / left))])
         refit.step(step / steps)
-    splats = refit.splats
-    if limits.admit(splats, codec):
-        return splats
-    ranked = splats[_ranking(splats, objective.images)]
+    gaussians = refit.gaussians
+    if limits.admit(gaussians, codec):
+        return gaussians
+    ranked = gaussians[_ranking(gaussians, objective.images)]
     return ranked[: _most_that_fit(ranked, codec, limits)]
 
 
-def contributions(splats: Splats, images: PosedImages) -> Float[Tensor, " gaussians"]:
+def contributions(gaussians: Gaussians, images: PosedImages) -> Float[Tensor, " gaussians"]:
     """An estimate of the squared change that removing each would make, summed over every view's unmasked pixels.
 
     A pixel is linear in any one opacity, so the change is opacity times gradient: the blend weight, times the contrast
     with what lies behind. One backward pass only gives sums over pixels, but the square of a sum with random signs is
     on average the sum of the squares.
     """
-    gaussians, random = splats.activated(), torch.Generator(splats.means.device).manual_seed(0)
-    opacities = gaussians.opacities.requires_grad_()
-    squares = torch.zeros_like(opacities)
+    random, opacities = torch.Generator(gaussians.means.device).manual_seed(0), gaussians.opacities.clone()
+    gaussians, squares = replace(gaussians, opacities=opacities.requires_grad_()), torch.zeros_like(opacities)
     for index in range(len(images)):
         picture = images.draw(gaussians, index).colour
         signs = 2 * torch.empty_like(picture).bernoulli_(0.5, generator=random) - 1
@@ -66,15 +70,36 @@ def contributions(splats: Splats, images: PosedImages) -> Float[Tensor, " gaussi
     return squares * opacities.detach().square()
 
 
-def _ranking(splats: Splats, images: PosedImages) -> Int[Tensor, " gaussians"]:
-    return contributions(splats, images).argsort(descending=True, stable=True)
+def tiled(gaussians: Gaussians, max_scale: float, most: int) -> Gaussians | None:
+    """Replaces each Gaussian that is larger than `max_scale` by a grid of smaller ones. None if that makes too many."""
+    for axis in range(3):
+        sizes = gaussians.scales[:, axis] / max_scale
+        spreads = (sizes.square() - 1).clamp(min=1e-12).sqrt()
+        counts = 1 + (2 * _TILED_REACH * spreads / _TILE_SPACING).clamp(max=most).long()
+        if counts.sum() > most:
+            return None
+        parents = torch.repeat_interleave(counts)
+        places = torch.arange(len(parents), device=parents.device) - (counts.cumsum(0) - (counts + 1) / 2)[parents]
+        weights = (-((_TILE_SPACING * places / spreads[parents]) ** 2) / 2).exp()
+        weights *= (sizes.clamp(min=1) / torch.zeros_like(sizes).index_add_(0, parents, weights))[parents]
+        tiles = gaussians[parents]
+        directions = normalized_quat_to_rotmat(torch.nn.functional.normalize(tiles.quats, dim=1))[..., axis]
+        tiles.means.add_(_TILE_SPACING * max_scale * places[:, None] * directions)
+        tiles.scales[:, axis].clamp_(max=max_scale)
+        tiles = replace(tiles, opacities=1 - (1 - tiles.opacities) ** weights)
+        gaussians = tiles[tiles.opacities > 1 / 255]
+    return gaussians
 
 
-def _most_that_fit(ranked: Splats, codec: Codec, limits: Limits) -> int:
+def _ranking(gaussians: Gaussians, images: PosedImages) -> Int[Tensor, " gaussians"]:
+    return contributions(gaussians, images).argsort(descending=True, stable=True)
+
+
+def _most_that_fit(ranked: Gaussians, codec: Codec, limits: Limits) -> int:
     """Size is nearly proportional to count, so this takes a few trials."""
     count = int(min(len(ranked), limits.gaussians))
     while limits.bytes < math.inf and (size := len(codec.encode(ranked[:count]))) > limits.bytes:
         if count == 1:
-            raise UserError(f"A file of one Gaussian takes {size / 1e6:.6f} MB. Raise --max-megabytes.")
+            raise UserError("Even one Gaussian would make the file too large. Raise --max-megabytes.")
         count = max(1, int(count * limits.bytes / size))
     return count

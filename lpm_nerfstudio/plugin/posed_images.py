@@ -42,6 +42,14 @@ class PosedImages:
         paths, views = [self.paths[index] for index in chosen], self.views[torch.tensor(chosen, dtype=torch.long)]
         return replace(self, paths=paths, views=views, read=lambda index: self.read(chosen[index]))
 
+    def sample(self, most: int) -> "PosedImages":
+        """Spread evenly over the capture."""
+        return self.only(list(range(0, len(self), max(1, math.ceil(len(self) / most)))))
+
+    def as_viewer(self, antialiased: bool = False) -> "PosedImages":
+        """Draws as an ordinary viewer of Gaussians does, whatever the run's host."""
+        return replace(self, rasterise=rasterise, antialiased=antialiased)
+
     def of(self, gaussians: Gaussians) -> "PosedImages":
         """The same cameras, with pictures of these Gaussians in place of the photographs."""
         on_black = replace(self, background=torch.zeros_like(self.background))
@@ -63,7 +71,7 @@ class PosedImages:
             width,
             height,
             background=self.background,
-            sh_degree=math.isqrt(gaussians.harmonics.shape[1] + 1) - 1,
+            sh_degree=gaussians.sh_degree,
             antialiased=self.antialiased,
             with_depth=with_depth,
         )
@@ -71,7 +79,8 @@ class PosedImages:
     def photograph(self, index: int) -> tuple[Image, Float[Tensor, "height width 1"]]:
         """Over the background, and its mask: 1 where a pixel counts."""
         pixels, mask = self.read(index)
-        image = pixels.to(self.background.device) / 255
-        if image.shape[-1] == 4:
-            image = self.background.lerp(image[..., :3], image[..., 3:])
+        image = self.over_background(pixels.to(self.background.device) / 255)
         return image, image.new_ones(*image.shape[:2], 1) if mask is None else mask[..., None].to(image)
+
+    def over_background(self, image: Float[Tensor, "height width channels"]) -> Image:
+        return self.background.lerp(image[..., :3], image[..., 3:]) if image.shape[-1] == 4 else image

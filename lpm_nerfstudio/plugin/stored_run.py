@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +17,6 @@ from nerfstudio.utils.rich_utils import CONSOLE
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.matching.photographs import Photograph
 from lpm_nerfstudio.plugin.cameras import to_views
-from lpm_nerfstudio.plugin.model import LpmModel
 from lpm_nerfstudio.plugin.photographs import photograph_of
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.posed_images import PosedImages
@@ -26,22 +24,24 @@ from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
 from lpm_nerfstudio.plugin.runs.files import CONFIG, read_settings
 from lpm_nerfstudio.plugin.scores import image_scores
 from lpm_nerfstudio.render.loss import Image
-from lpm_nerfstudio.render.rasterise import rasterise
 from lpm_nerfstudio.render.types import Gaussians
 from lpm_nerfstudio.views import Views
 
 _SAME_INSTANT = 1e-4
+_COVERED = 0.95
 
 
 class StoredRun:
     """A run at its latest checkpoint. No photograph is read until one is asked for."""
 
-    def __init__(self, config_or_folder: Path) -> None:
+    def __init__(self, config_or_folder: Path, pipeline: LpmPipeline | None = None) -> None:
+        """`pipeline` is the run's, if one of nerfstudio's commands has loaded it already."""
         path = checked_config(config_or_folder)
-        with CONSOLE.capture():
-            _, pipeline, _, step = eval_setup(path)
-        self.folder, self.steps = path.parent, step + 1
-        self.pipeline, self.model = cast(LpmPipeline, pipeline), cast(LpmModel, pipeline.model.requires_grad_(False))
+        if pipeline is None:
+            with CONSOLE.capture():
+                pipeline = cast(LpmPipeline, eval_setup(path)[1])
+        self.pipeline, self.model = pipeline, pipeline.model.requires_grad_(False)
+        self.folder, self.steps = path.parent, self.model.step + 1
         self._data = self.pipeline.datamanager
         self.time = 0.0 if self.pipeline.moves else None
         """The instant that `gaussians` and `scores` are of. None if the Gaussians do not move."""
@@ -62,9 +62,8 @@ class StoredRun:
         """As the host draws them, without the harmonics that training has not reached."""
         model = self.model
         shapes = model.host.shapes(model.gauss_params, None if self.time is None else torch.tensor(self.time))
-        degree = model.step // model.config.sh_degree_interval
-        harmonics = model.shs_rest[:, : degree * (degree + 2)].contiguous()
-        return Gaussians(**shapes, base_colours=model.shs_0, harmonics=harmonics)
+        gaussians = Gaussians(**shapes, base_colours=model.shs_0, harmonics=model.shs_rest)
+        return gaussians.up_to_degree(model.step // (model.config.sh_degree_interval or 1))
 
     def gaussians_in(self, view: Views) -> Gaussians:
         """At the view's own time."""
@@ -98,7 +97,11 @@ class StoredRun:
 
     def expose(self, rendered: Image, training_view: int) -> Image:
         """Gives a rendering the exposure and blur that training found in a view."""
-        rendered = self.model.corrections.as_photographed(training_view, rendered)
+        return self.through_bilateral_grid(
+            self.model.corrections.as_photographed(training_view, rendered), training_view
+        )
+
+    def through_bilateral_grid(self, rendered: Image, training_view: int) -> Image:
         if not self.model.config.use_bilateral_grid:
             return rendered
         return self.model._apply_bilateral_grid(rendered[None], training_view, *rendered.shape[:2])[0]
@@ -110,14 +113,23 @@ class StoredRun:
         return outputs.dataparser_scale * np.asarray(outputs.dataparser_transform, float)[:3]
 
     @torch.no_grad()
-    def scores(self, gaussians: Gaussians, *, by_host: bool = False) -> dict[str, float]:
-        """As a viewer would draw a file of them or, `by_host`, as `ns-eval` would if they were the run's."""
-        images = self.scored if by_host else replace(self.scored, rasterise=rasterise)
+    def scores(
+        self, gaussians: Gaussians, *, by_host: bool = False, antialiased: bool = False, within: Gaussians | None = None
+    ) -> dict[str, float]:
+        """As a viewer would draw a file of them or, `by_host`, as `ns-eval` would if they were the run's.
+
+        With `within`, only the pixels that those Gaussians cover count.
+        """
+        host = self.scored
+        images = host if by_host else host.as_viewer(antialiased)
         per_view = []
         for index, view in enumerate(self._scored_indices):
             drawn, exposure = images.draw(gaussians, index), self.model.corrections.held_out_exposure(view)
             rendered = exposure.apply(drawn.colour, drawn.alpha, images.background)
-            per_view.append(image_scores(rendered, *images.photograph(index)))
+            photograph, mask = images.photograph(index)
+            if within is not None:
+                mask = mask * (host.draw(within, index).alpha > _COVERED)
+            per_view.append(image_scores(rendered, photograph, mask))
         return mean_scores(per_view)
 
     def _images(self, dataset: InputDataset, cache: str, views: Views) -> PosedImages:

@@ -1,4 +1,4 @@
-"""The real commands, on the run that a small `ns-lpm demo` leaves. It runs ns-train, ns-render and ns-export."""
+"""The real commands, on the run that a small `ns-lpm demo` leaves. It runs ns-train, and ns-lpm render and export."""
 
 import dataclasses
 import json
@@ -17,7 +17,6 @@ from lpm_nerfstudio.bench.speed.plan import SIZES
 from lpm_nerfstudio.bench.speed.suite import Suite
 
 STEPS, WIDTH, HEIGHT = 500, 96, 72
-TRAINING_VIEWS = 42
 PLASMA_PURPLE = (140, 30, 150)
 
 
@@ -61,9 +60,17 @@ def test_the_video_orbits_the_scene(demo):
     video, frames = cv2.VideoCapture(str(demo.folder / "orbit.mp4")), []
     while (frame := video.read()[1]) is not None:
         frames.append(frame[..., ::-1])
-    assert len(frames) == 4 * (TRAINING_VIEWS - 1)
-    assert psnr(frames[0], demo.photographs[1]) > 20
-    assert psnr(frames[-1], demo.photographs[-1]) > 20
+    assert len(frames) == 180
+    # Each photograph was taken near the turntable's circle, and a frame from there looks more like it than others do.
+    small = [cv2.resize(frame, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA) for frame in frames[::45]]
+    nearest = [np.argmax([psnr(frame, photograph) for photograph in demo.photographs]) for frame in small]
+    assert np.diff(nearest) % 48 == pytest.approx(12, abs=3)
+
+
+def test_the_demo_ends_with_a_page(demo):
+    page = demo.folder / "still-life.html"
+    assert demo.printed.endswith(page.as_uri() + "\n")
+    assert 0.5e6 < page.stat().st_size < 5e6
 
 
 def test_the_ply_holds_the_gaussians(demo):

@@ -5,6 +5,8 @@ import json
 import re
 import shutil
 import struct
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,11 +14,17 @@ import pytest
 import torch
 from export_runs import export, refusal, train
 from export_truth import colmap_model, columns, read_ply, seen_from_colmap
+from nerfstudio.data.scene_box import OrientedBox
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 
 from lpm_nerfstudio.bench.export import Target, compare
+from lpm_nerfstudio.export.cleaning import Selection
+from lpm_nerfstudio.export.command import Settings
+from lpm_nerfstudio.export.command import export as export_run
+from lpm_nerfstudio.export.coordinates import Placement
 from lpm_nerfstudio.plugin.stored_run import StoredRun
+from lpm_nerfstudio.render.types import Gaussians
 
 HELD_OUT = "00000.png", "00008.png"
 SMALL = "--max-gaussians", 400, "--refit-steps", 100
@@ -70,7 +78,7 @@ def test_a_georeferenced_capture_asks_for_an_origin_and_keeps_its_detail(still_l
     assert torch.cdist(columns(path, "x", "y", "z").double(), seeds).amin(1).max() < 0.005  # one step's movement
 
 
-@pytest.mark.parametrize(("name", "megabytes"), [("small.spz", 0.02), ("small.ply", 0.1)])
+@pytest.mark.parametrize(("name", "megabytes"), [("small.sog", 0.025), ("small.ply", 0.1)])
 def test_a_target_size_is_met_and_used_and_the_refit_pays(trained, tmp_path, name, megabytes):
     scores = []
     for steps in 0, 100:
@@ -78,6 +86,91 @@ def test_a_target_size_is_met_and_used_and_the_refit_pays(trained, tmp_path, nam
         assert 0.9 * megabytes < (tmp_path / name).stat().st_size / 1e6 <= megabytes
         scores.append(printed_psnr(printed))
     assert scores[1] > scores[0] + 0.5
+
+
+def scores_in(printed):
+    return [float(score) for score in re.findall(r"([\d.]+) dB", printed)]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("a.spz", []), ("a.sog", []), ("a.glb", []), ("a.sog", ["--scale", 1000]), ("a.spz", ["--scale", 2000])],
+)
+def test_every_format_scores_as_the_run_does_in_any_unit(trained, tmp_path, name, flags):
+    printed = export(trained, tmp_path / name, *flags)
+    written, run = scores_in(printed)
+    assert written == pytest.approx(run, abs=0.2)
+    assert ("Splitting" in printed) == (flags == ["--scale", 2000])
+
+
+def test_a_box_keeps_what_nerfstudios_does_and_is_scored_on_what_it_covers(trained, tmp_path):
+    centre, rotation, scale = (0.05, 0.0, -0.4), (0.3, -0.2, 0.8), (0.7, 0.4, 0.5)
+    box = "--obb-center", *centre, "--obb-rotation", *rotation, "--obb-scale", *scale
+    whole = scores_in(export(trained, tmp_path / "all.ply", "--coordinates", "nerfstudio"))
+    cropped = scores_in(export(trained, tmp_path / "box.ply", "--coordinates", "nerfstudio", *box))
+    points = columns(tmp_path / "all.ply", "x", "y", "z")
+    inside = points[OrientedBox.from_params(centre, rotation, scale).within(points)]
+    assert 50 < len(inside) < len(points) / 2
+    torch.testing.assert_close(columns(tmp_path / "box.ply", "x", "y", "z"), inside)
+    assert cropped[0] > whole[0] - 6 and cropped[1] != whole[1]  # Over the whole picture it would lose over 10 dB.
+
+
+def test_a_subject_is_cut_from_its_table_and_stays_cut_when_shrunk(trained, tmp_path):
+    export(trained, tmp_path / "a.ply", "--subject", "--coordinates", "capture", "--max-gaussians", 200, "--no-score")
+    points = columns(tmp_path / "a.ply", "x", "y", "z")
+    assert len(points) == 200
+    assert points[:, :2].norm(dim=1).max() < 2  # the table's radius
+    assert points[:, 2].min() > -0.3 and points[:, 2].max() > 0.8
+
+
+def test_cleaning_removes_floaters_and_keeps_the_scene(trained):
+    run = StoredRun(trained)
+    scene, view = run.gaussians, run.training.views[3]
+    middle = scene.means.median(0).values
+    planted = {  # a place, a size and a colour
+        "before a camera": (view.centres + 0.03 * view.rotations[2], 0.002, 0),
+        "contradicted": (middle + torch.tensor([0, 0, 0.25]), 0.04, torch.tensor([-1.7, 1.7, -1.7])),
+        "out of sight": (middle + torch.tensor([0, 0, 5]), 0.05, 0),
+    }
+    added = scene[torch.zeros(len(planted), dtype=torch.long)]
+    for row, (place, size, colour) in enumerate(planted.values()):
+        added.means[row], added.scales[row], added.base_colours[row], added.opacities[row] = place, size, colour, 0.99
+    run.gaussians = Gaussians(*map(torch.cat, zip(vars(scene).values(), vars(added).values(), strict=True)))
+    cleaned = Selection(clean=True).gaussians(run)
+    assert dict(
+        zip(planted, (torch.cdist(added.means, cleaned.means, p=1).amin(1) > 0).tolist(), strict=True)
+    ) == dict.fromkeys(planted, True)
+    assert run.scores(cleaned)["psnr"] > run.scores(scene)["psnr"] - 0.2
+    assert len(cleaned) > 0.9 * len(scene)
+
+
+def test_a_capture_with_a_place_on_earth_is_written_in_metres_with_that_place(trained, tmp_path):
+    run, to_metres = StoredRun(trained), np.diag([3.0, 3, 3, 1])
+    to_metres[:3, 3] = 0, 1000, 0
+    export_run(run, tmp_path / "own.ply", Settings(placement=Placement("capture")))
+    metadata = run.pipeline.datamanager.train_dataparser_outputs.metadata
+    metadata["georeference"] = {"input_to_metres": to_metres.tolist(), "origin": [0.0, 20.0, 100.0]}
+    export_run(run, tmp_path / "a.ply", Settings())
+
+    place = json.loads((tmp_path / "a.ply.geojson").read_text())
+    longitude, latitude, altitude = place["geometry"]["coordinates"]
+    zero = np.array([(longitude - 20) * 111_319.5, latitude * 110_574.3, altitude - 100])  # a degree at the equator
+    axes = np.array([place["properties"][axis] for axis in ("east", "north", "up")])
+    assert axes == pytest.approx(np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]]))
+    on_earth = zero + columns(tmp_path / "a.ply", "x", "y", "z").numpy() @ axes.T
+    assert on_earth == pytest.approx(3 * columns(tmp_path / "own.ply", "x", "y", "z").numpy() + [0, 1000, 0], abs=0.1)
+
+    del metadata["georeference"]
+    export_run(run, tmp_path / "a.ply", Settings())
+    assert not (tmp_path / "a.ply.geojson").exists()
+
+
+def test_a_killed_command_leaves_nothing_behind(tmp_path):
+    (tmp_path / "a.ply").write_text("an earlier export")
+    script = "with output_file(Path('a.ply')) as file: file.write(b'new'); file.flush(); os._exit(9)"
+    imports = "import os; from pathlib import Path; from lpm_nerfstudio.plugin.output_file import output_file\n"
+    assert subprocess.run([sys.executable, "-c", imports + script], cwd=tmp_path).returncode == 9
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["an earlier export"]
 
 
 def test_a_limit_that_is_already_met_changes_nothing(trained, tmp_path):
@@ -144,11 +237,20 @@ def test_without_its_photographs_a_run_is_written_but_not_scored_or_shrunk(still
 @pytest.mark.parametrize(
     ("config", "output", "flags", "phrases"),
     [
-        (None, "kept.obj", [], ["kept.obj", ".ply or .spz"]),
+        (None, "kept.obj", [], ["kept.obj", ".glb or .html"]),
         (None, "folder.ply", [], ["folder.ply is a folder"]),
         (None, "kept.ply/inside.ply", [], ["Cannot write", "inside.ply"]),
         (None, "kept.ply", ["--max-megabytes", "nan"], ["--max-megabytes is nan"]),
         (None, "kept.ply", ["--max-gaussians", 0], ["--max-gaussians is 0"]),
+        (None, "kept.ply", ["--obb-center", 50, 0, 0, "--obb-scale", 1, 1, 1], ["box holds none", "--obb-center"]),
+        (None, "kept.ply", ["--obb-center", 0, 0, 0], ["both --obb-center and --obb-scale"]),
+        (None, "kept.ply", ["--obb-center", 0, 0, "nan", "--obb-scale", 1, 1, 1], ["--obb-center is", "finite"]),
+        (None, "kept.ply", ["--subject", "--obb-center", 0, 0, 0], ["Leave out one"]),
+        (None, "kept.ply", ["--title", "a"], ["Only an .html page"]),
+        (None, "page.html", ["--background-color", "rgb(300, 0, 0)"], ["--background-color is"]),
+        (None, "page.html", ["--max-megabytes", 0.1, "--refit-steps", 0], ["Raise --max-megabytes"]),
+        (None, "far.spz", ["--scale", 1e6], ["too large for an .spz", "--scale 1000"]),
+        (None, "near.spz", ["--scale", 1e-3], ["too small for an .spz", "--scale 1,"]),
         (None, "kept.ply", ["--refit-steps", -1], ["--refit-steps is -1"]),
         (None, "kept.ply", ["--max-megabytes", 1e-5], ["one Gaussian", "Raise --max-megabytes"]),
         ("missing.yml", "kept.ply", [], ["missing.yml", "--load-config"]),
@@ -165,13 +267,13 @@ def test_bad_input_gets_one_message_and_loses_nothing(trained, tmp_path, config,
     assert sorted(path.name for path in tmp_path.iterdir()) == ["folder.ply", "kept.ply"]
 
 
-def test_the_benchmark_holds_the_spz_to_shares_of_stocks_ply(trained, tmp_path):
+def test_the_benchmark_holds_the_sog_to_shares_of_stocks_ply(trained, tmp_path):
     run = StoredRun(trained)
     figures = compare(run, run, Target(bytes=0.05, gaussians=0.25), tmp_path)
     count = len(read_ply(tmp_path / "stock.ply").means)
     assert figures["stock"]["bytes"] == pytest.approx(62 * 4 * count, abs=2000)  # ns-export's floats, and a header
     assert figures["stock"]["psnr"] == pytest.approx(summary(trained)["psnr"], abs=0.01)
-    assert figures["small"]["bytes"] == (tmp_path / "small.spz").stat().st_size <= figures["stock"]["bytes"] / 20
+    assert figures["small"]["bytes"] == (tmp_path / "small.sog").stat().st_size <= figures["stock"]["bytes"] / 20
     assert figures["small"]["gaussians"] <= count / 4
 
 

@@ -1,0 +1,145 @@
+"""A short run of training with no growth, drawn as an ordinary viewer draws.
+
+It lets the Gaussians that are left cover for those that were pruned, and converts those of a host that draws in its
+own way (2DGS, Mip-Splatting).
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from nerfstudio.models.splatfacto import SH2RGB
+from torch import Tensor
+
+from lpm_nerfstudio.capture.progress import shown
+from lpm_nerfstudio.density.population import Population
+from lpm_nerfstudio.hosts.host import Host
+from lpm_nerfstudio.plugin.posed_images import PosedImages
+from lpm_nerfstudio.plugin.scores import psnr
+from lpm_nerfstudio.plugin.stored_run import StoredRun
+from lpm_nerfstudio.render.adam import FusedAdam
+from lpm_nerfstudio.render.loss import Image, photometric_loss
+from lpm_nerfstudio.render.types import Gaussians
+
+_RATES = {"means": 1.6e-4, "quats": 5e-3, "scales": 2e-2, "opacities": 5e-2, "base_colours": 1e-2, "harmonics": 1e-3}
+_LAST_RATE = 0.05
+"""As a share of the first."""
+_SHARE_OF_RUN, _MOST_STEPS = 1 / 3, 5000
+_WHITE = math.sqrt(math.pi)
+"""As a coefficient. Training may make a Gaussian brighter, which web viewers do not draw."""
+_MOST_RENDERED_VIEWS = 300
+_COMPARED_VIEWS, _ALIKE_PSNR = 6, 50.0
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a refit must match."""
+
+    run: StoredRun
+    images: PosedImages
+    are_photographs: bool = False
+    """The run's own are corrected as they were in training, and their passers-by are left out."""
+
+    @staticmethod
+    def photographs(run: StoredRun, antialiased: bool = False) -> "Objective":
+        """The training photographs. An instant has few or none, so there the run's own pictures stand in."""
+        if run.time is not None:
+            return Objective.renderings(run, run.gaussians, antialiased)
+        return Objective(run, run.training.as_viewer(antialiased), are_photographs=True)
+
+    @staticmethod
+    def renderings(run: StoredRun, gaussians: Gaussians, antialiased: bool = False) -> "Objective":
+        """The host's pictures of some Gaussians, from the training cameras. It reads no photograph."""
+        poses = run.training.views.world_to_camera.flatten(1).cpu().numpy()
+        cameras = run.training.only(np.sort(np.unique(poses, return_index=True, axis=0)[1]).tolist())
+        images = cameras.sample(_MOST_RENDERED_VIEWS).of(gaussians)
+        return Objective(run, images.as_viewer(antialiased))
+
+    def compared(self, rendered: Image, index: int) -> tuple[Image, Image]:
+        """A rendering and what it should be, both black where they do not count."""
+        pixels, mask = self.images.read(index)
+        target, kept = pixels.to(rendered.device) / 255, None if mask is None else mask[..., None].to(rendered)
+        if self.are_photographs:
+            rendered = self.run.through_bilateral_grid(rendered, index)
+            rendered, target, kept = self.run.model.corrections.correct(index, rendered, target, kept)
+        target = self.images.over_background(target)
+        return (rendered, target) if kept is None else (rendered * kept, target * kept)
+
+    def loss(self, gaussians: Gaussians, index: int, random: torch.Generator) -> Tensor:
+        images, config = self.images, self.run.model.config
+        if config.background_color == "random" or not self.are_photographs:
+            images = replace(images, background=torch.rand(3, generator=random).to(images.background))
+        rendered, target = replace(self, images=images).compared(images.draw(gaussians, index).colour, index)
+        return photometric_loss(rendered, target, config.ssim_lambda)
+
+
+def default_steps(run: StoredRun) -> int:
+    return min(round(_SHARE_OF_RUN * run.steps), _MOST_STEPS)
+
+
+@torch.no_grad()
+def viewers_differ(run: StoredRun, gaussians: Gaussians, antialiased: bool = False) -> bool:
+    """Whether an ordinary viewer would draw these Gaussians otherwise than the run's host does."""
+    host = run.training.sample(_COMPARED_VIEWS)
+    viewer = host.as_viewer(antialiased)
+    pictures = ((host.draw(gaussians, i).colour, viewer.draw(gaussians, i).colour) for i in range(len(host)))
+    return any(psnr(*pair) < _ALIKE_PSNR for pair in pictures)
+
+
+def convert_for_viewers(run: StoredRun) -> None:
+    """Gives the run's model plain Gaussians that look as its host's did, for `ns-export` to write."""
+    if not viewers_differ(run, run.gaussians):
+        return
+    refit, steps = Refit(run.gaussians, Objective.renderings(run, run.gaussians)), default_steps(run)
+    print(f"Converting the Gaussians to those that viewers draw, with a refit of {steps:,} steps.", flush=True)
+    for step in shown(range(steps), "Refitting", steps):
+        refit.step(step / steps)
+    model, fitted = run.model, refit.gaussians
+    model.host, harmonics = Host(), torch.zeros_like(model.features_rest)
+    harmonics[:, : fitted.harmonics.shape[1]] = fitted.harmonics
+    colours = fitted.base_colours if model.config.sh_degree else SH2RGB(fitted.base_colours).logit(eps=1e-7)
+    shapes = {"means": fitted.means, "quats": fitted.quats, "scales": fitted.log_scales}
+    looks = {"opacities": fitted.opacity_logits[:, None], "features_dc": colours, "features_rest": harmonics}
+    model.gauss_params.update(shapes | looks)
+
+
+class Refit:
+    """Works on a copy of the Gaussians. The same inputs give the same result."""
+
+    def __init__(self, gaussians: Gaussians, objective: Objective, max_scale: float = math.inf) -> None:
+        raw = vars(gaussians) | {"scales": gaussians.log_scales, "opacities": gaussians.opacity_logits}
+        params = {name: torch.nn.Parameter(values.detach().clone()) for name, values in raw.items()}
+        optimizers: dict = {name: FusedAdam([values], _RATES[name], eps=1e-15) for name, values in params.items()}
+        self._population, self._max_scale = Population(params, optimizers, {}), max_scale
+        self._objective, self._random = objective, torch.Generator().manual_seed(0)
+        self._rates = _RATES | {"means": _RATES["means"] * objective.run.model.scene_depth}
+        self._views = self._shuffled_views()
+
+    @property
+    def gaussians(self) -> Gaussians:
+        return Gaussians(*(values.detach() for values in vars(self._activated()).values()))
+
+    def keep(self, chosen: Int[Tensor, " kept"]) -> None:
+        removed = torch.ones(len(self._population), dtype=torch.bool, device=chosen.device)
+        self._population.replace(removed.index_fill_(0, chosen, False), [])
+
+    def step(self, progress: float) -> None:
+        """`progress` goes from 0 to 1. The rates hold for the first half, and then fall."""
+        self._objective.loss(self._activated(), next(self._views), self._random).backward()
+        for name, optimizer in self._population.optimizers.items():
+            optimizer.param_groups[0]["lr"] = self._rates[name] * _LAST_RATE ** max(0, 2 * progress - 1)
+            optimizer.step()
+            optimizer.zero_grad()
+        self._population.params["base_colours"].data.clamp_(max=_WHITE)
+        self._population.params["scales"].data.clamp_(max=math.log(self._max_scale))
+
+    def _activated(self) -> Gaussians:
+        raw = Gaussians(**self._population.params)
+        return replace(raw, scales=raw.scales.exp(), opacities=raw.opacities.sigmoid())
+
+    def _shuffled_views(self) -> Iterator[int]:
+        while True:
+            yield from torch.randperm(len(self._objective.images), generator=self._random).tolist()
