@@ -5,6 +5,7 @@ this module, so whatever is slow to import waits until it is needed.
 """
 
 import inspect
+import json
 import pickle
 import re
 import sys
@@ -135,6 +136,27 @@ def adapt_ns_viewer(viewer_class: Callable[[], type], default_host: str) -> None
     settings = frame.f_locals["self"].viewer
     if settings.websocket_host == type(settings).websocket_host and "viewer.websocket_host" not in typed_flags():
         settings.websocket_host = default_host
+
+
+def running_subcommand() -> Any:
+    """The subcommand of `ns-render` or `ns-export` that is among the callers, as tyro filled it in. Else None.
+
+    It is matched by place, since importing the two scripts would cost every other command seconds.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        *_, package, _, script = ("", "", *Path(frame.f_code.co_filename).parts)
+        if (package, frame.f_code.co_name) == ("nerfstudio", "main") and script in ("render.py", "exporter.py"):
+            require(hasattr(frame.f_locals.get("self"), "load_config"), "a subcommand is a class with a main method")
+            return frame.f_locals["self"]
+    return None
+
+
+def allow_whole_crop_angles(subcommand: Any) -> None:
+    """A camera path whose `crop_rot` has a 0 for a 0.0, as JavaScript writes it, fails an assertion in viser."""
+    script = subcommand.main.__globals__
+    require("get_crop_from_json" in script, "ns-render reads a crop with get_crop_from_json")
+    read = script["get_crop_from_json"]
+    script["get_crop_from_json"] = lambda path: read(json.loads(json.dumps(path), parse_int=float))
 
 
 # Checkpoints

@@ -1,11 +1,14 @@
 """Splatfacto, drawn by a host on either device, and grown by a rule that holds LPM."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import torch
 from nerfstudio.cameras.cameras import Cameras
+from nerfstudio.data.scene_box import OrientedBox
 from nerfstudio.engine.callbacks import TrainingCallback, TrainingCallbackAttributes, TrainingCallbackLocation
+from nerfstudio.model_components import renderers
 from nerfstudio.model_components.lib_bilagrid import BilateralGrid, color_correct, total_variation_loss
 from nerfstudio.models.splatfacto import SplatfactoModel
 from nerfstudio.utils.colors import get_color
@@ -24,6 +27,7 @@ from lpm_nerfstudio.photographs.cells import Comparison
 from lpm_nerfstudio.photographs.corrections import Corrections
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views, world_to_camera
 from lpm_nerfstudio.plugin.model_config import LpmModelConfig
+from lpm_nerfstudio.plugin.panoramas import is_pinhole, render_panorama
 from lpm_nerfstudio.plugin.pyramid import Pyramid, as_floats
 from lpm_nerfstudio.plugin.scores import image_scores, psnr
 from lpm_nerfstudio.render.loss import photometric_loss
@@ -227,6 +231,15 @@ class LpmModel(SplatfactoModel):
         grey, pinhole = self.shs_0.new_full((3,), 0.5), pinhole.reduced(self._get_downscale_factor())
         rendering = self._render(self._gaussians(pinhole.time), pinhole, grey, with_depth=True)
         return Comparison.of(self._reduced(batch, "image"), self._mask(batch), rendering)
+
+    def _get_background_color(self) -> Tensor:
+        """Splatfacto ignores the colour that `ns-render` asks for behind a crop."""
+        asked = None if self.training else renderers.BACKGROUND_COLOR_OVERRIDE
+        return super()._get_background_color() if asked is None else asked.to(self.device)
+
+    def get_outputs_for_camera(self, camera: Cameras, obb_box: OrientedBox | None = None) -> dict[str, Tensor]:
+        draw = partial(super().get_outputs_for_camera, obb_box=obb_box)
+        return draw(camera) if is_pinhole(camera) else render_panorama(camera.to(self.device), draw)
 
     def get_outputs(self, camera: Any) -> dict[str, Any]:
         pinhole, background = self._pinhole(camera), self._get_background_color()

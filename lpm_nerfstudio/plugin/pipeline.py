@@ -20,6 +20,7 @@ from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
 from lpm_nerfstudio.plugin.model import LpmModel
 from lpm_nerfstudio.plugin.run_config import LpmPipelineConfig
 from lpm_nerfstudio.plugin.runs.checkpoints import GAUSSIANS
+from lpm_nerfstudio.plugin.stock_commands import adapt_stock_command
 from lpm_nerfstudio.views import Views
 
 
@@ -66,6 +67,7 @@ class LpmPipeline(VanillaPipeline):
             print(f"Left out {int((~finite).sum()):,} Gaussians that are NaN or infinite.")
             loaded_state = loaded_state | {name: values[finite] for name, values in gaussians.items()}
         self.load_exactly(loaded_state, step)
+        adapt_stock_command(self)
 
     def load_exactly(self, loaded_state: dict[str, Tensor], step: int) -> None:
         try:

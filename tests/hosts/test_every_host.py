@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 import shutil
 import sys
 from types import SimpleNamespace
@@ -100,9 +101,11 @@ def test_a_host_trains_resumes_evaluates_renders_exports_and_shows(host, trained
     assert all(picture.std((0, 1)).max() > 10 for picture in np.split(frame, len(outputs), axis=1))
 
     run("ns-export", "gaussian-splat", "--load-config", whole.config, "--output-dir", tmp_path).succeeded()
-    ns_lpm(
+    printed = ns_lpm(
         "export", "--load-config", whole.config, "--output-path", tmp_path / "our.ply", "--coordinates", "nerfstudio"
     )
+    in_a_viewer, by_the_host = map(float, re.findall(r"([\d.]+) dB", printed))
+    assert in_a_viewer > by_the_host - 0.2
     theirs, ours = by_position(tmp_path / "splat.ply"), by_position(tmp_path / "our.ply")
     for name in "x", "opacity", "scale_0", "scale_2":
         np.testing.assert_allclose(ours[name], theirs[name], atol=1e-3, err_msg=name)
@@ -119,24 +122,25 @@ def test_a_host_works_under_the_other_growth_rules(host, strategy, trained):
     assert summary["gaussians"] > SEEDS and summary["psnr"] > 14
 
 
-def exported(run_of_host, folder):
-    run("ns-export", "gaussian-splat", "--load-config", run_of_host.config, "--output-dir", folder).succeeded()
+def exported(ns_lpm, run_of_host, folder):
+    """Without the refit that would follow."""
+    ns_lpm("export", "--load-config", run_of_host.config, "--output-path", folder / "splat.ply", "--refit-steps", 0)
     vertices = PlyData.read(folder / "splat.ply")["vertex"].data
     return np.exp([vertices[f"scale_{axis}"] for axis in range(3)]).T, 1 / (1 + np.exp(-vertices["opacity"]))
 
 
-def test_exports_have_the_3d_filter_baked_in(trained, tmp_path):
+def test_exports_have_the_3d_filter_baked_in(trained, ns_lpm, tmp_path):
     stored = latest(trained("mip").folder)["pipeline"]
     scales, logits, filters = (stored[f"_model.gauss_params.{name}"] for name in ("scales", "opacities", "filters"))
     assert (filters > 0).all()
     smoothed = torch.hypot(scales.exp(), filters)
     opacities = logits.sigmoid()[:, 0] * (scales.exp() / smoothed).prod(-1)
-    for written, truth in zip(exported(trained("mip"), tmp_path), (smoothed, opacities), strict=True):
+    for written, truth in zip(exported(ns_lpm, trained("mip"), tmp_path), (smoothed, opacities), strict=True):
         np.testing.assert_allclose(written, truth[opacities > 1 / 255], rtol=1e-3)
 
 
-def test_surfels_are_exported_flat(trained, tmp_path):
-    scales, _ = exported(trained("2dgs"), tmp_path)
+def test_surfels_are_exported_flat(trained, ns_lpm, tmp_path):
+    scales, _ = exported(ns_lpm, trained("2dgs"), tmp_path)
     assert (scales[:, 2] < 1e-3 * scales[:, :2].min(1)).all()
 
 
