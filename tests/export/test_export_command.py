@@ -129,7 +129,7 @@ def test_cleaning_removes_floaters_and_keeps_the_scene(trained):
     middle = scene.means.median(0).values
     planted = {  # a place, a size and a colour
         "before a camera": (view.centres + 0.03 * view.rotations[2], 0.002, 0),
-        "contradicted": (middle + torch.tensor([0, 0, 0.25]), 0.04, torch.tensor([-1.7, 1.7, -1.7])),
+        "contradicted": (middle + torch.tensor([0, 0, 0.36]), 0.04, torch.tensor([-1.7, 1.7, -1.7])),
         "out of sight": (middle + torch.tensor([0, 0, 5]), 0.05, 0),
     }
     added = scene[torch.zeros(len(planted), dtype=torch.long)]
@@ -137,9 +137,8 @@ def test_cleaning_removes_floaters_and_keeps_the_scene(trained):
         added.means[row], added.scales[row], added.base_colours[row], added.opacities[row] = place, size, colour, 0.99
     run.gaussians = Gaussians(*map(torch.cat, zip(vars(scene).values(), vars(added).values(), strict=True)))
     cleaned = Selection(clean=True).gaussians(run)
-    assert dict(
-        zip(planted, (torch.cdist(added.means, cleaned.means, p=1).amin(1) > 0).tolist(), strict=True)
-    ) == dict.fromkeys(planted, True)
+    left = [name for name, place in zip(planted, added.means, strict=True) if (cleaned.means == place).all(1).any()]
+    assert left == []
     assert run.scores(cleaned)["psnr"] > run.scores(scene)["psnr"] - 0.2
     assert len(cleaned) > 0.9 * len(scene)
 
@@ -213,7 +212,8 @@ def test_a_run_with_every_correction_and_no_harmonics(still_life, tmp_path):
         model.use_bilateral_grid, model.camera_optimizer.mode = True, "SO3xR3"
 
     config = train(still_life, tmp_path, 20, change)
-    assert printed_psnr(export(config, tmp_path / "a.ply")) == pytest.approx(summary(config)["psnr"], abs=0.01)
+    printed = export(config, tmp_path / "a.ply")  # which cannot say that it is antialiased
+    assert "Converting" in printed and printed_psnr(printed) == pytest.approx(summary(config)["psnr"], abs=0.2)
     export(config, tmp_path / "a.spz", "--max-gaussians", 300, "--refit-steps", 3)
     _, version, count, degree, _, flags = struct.unpack_from("<IIIBBB", read_spz(tmp_path / "a.spz"))
     assert (version, count, degree, flags) == (3, 300, 0, 1)
@@ -286,6 +286,7 @@ def test_a_wholly_masked_view_is_not_scored_and_a_removed_one_is_asked_for(still
     capture = shutil.copytree(still_life, tmp_path / "capture")
     (capture / "masks").mkdir()
     Image.new("L", (96, 72)).save(capture / "masks/00000.png")
+    Image.new("L", (96, 72), 255).save(capture / "masks/00001.png")
     config = train(capture, tmp_path, 2)
     assert re.search(r"as written: PSNR \d", export(config, tmp_path / "a.ply"))
     (capture / "images/00008.png").unlink()

@@ -46,7 +46,7 @@ def test_each_bead_is_drawn_where_nerfstudios_rays_meet_it(beads, kind):
         weights = outputs["rgb"][..., channel, None] ** 2
         origin, direction = ((weights * part).sum((0, 1)) / weights.sum() for part in (rays.origins, rays.directions))
         assert torch.cosine_similarity(direction, bead - origin, dim=0).clamp(max=1).acos() < 0.02  # under a pixel
-        assert (weights * outputs["depth"]).sum() / weights.sum() == pytest.approx((bead - origin).norm(), rel=0.05)
+        assert abs((weights * outputs["depth"]).sum() / weights.sum() / (bead - origin).norm() - 1) < 0.05
 
 
 def rendered(trained, folder, kind, **more):
@@ -61,7 +61,8 @@ def rendered(trained, folder, kind, **more):
 def test_ns_render_gives_each_eye_its_own_panorama(trained, tmp_path):
     middle = rendered(trained, tmp_path, "equirectangular")
     left, right = np.split(rendered(trained, tmp_path, "omnidirectional"), 2)
-    assert 1 < np.abs(left - middle).mean() < np.abs(left - right).mean()
+    assert np.abs(left - right).mean() > 1
+    assert np.abs((left + right) / 2 - middle).mean() < np.abs(np.flip(left, 0) - middle).mean() / 3
 
 
 def test_a_crop_has_its_background_colour(trained, tmp_path):
