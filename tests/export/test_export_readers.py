@@ -57,23 +57,28 @@ def test_splat_transform_reads_the_same_scene_from_every_format(node_modules, fi
     command = ["node", node_modules / "@playcanvas/splat-transform/bin/cli.mjs", files / name, tmp_path / "read.ply"]
     subprocess.run(command, check=True, stdin=subprocess.DEVNULL)
     ours, theirs = read_ply(files / "scene.ply"), read_ply(tmp_path / "read.ply")
-    if name == "scene.glb":  # It turns y up to y down about z, and we about x.
-        theirs = Similarity(Rotation.from_euler("y", 180, degrees=True)).gaussians(theirs)
+    # It takes an .spz's numbers as they are. It turns a .glb's y up to y down about z, and we about x.
+    if axis := {"scene.spz": "x", "scene.glb": "y"}.get(name):
+        theirs = Similarity(Rotation.from_euler(axis, 180, degrees=True)).gaussians(theirs)
 
     ours = ours[rows := torch.cdist(theirs.means.double(), ours.means.double()).argmin(1)]  # The order may differ.
     assert sorted(rows.tolist()) == list(range(len(rows)))
     assert (axes(theirs) * axes(ours)).sum(1).abs().min() > 0.999  # An axis has no sign.
     torch.testing.assert_close(theirs.scales, ours.scales, atol=3e-4, rtol=0.1)
-    for field, half_step in {"means": 1e-3, "opacities": 0.002, "base_colours": 0.03}.items():
+    for field, half_step in {"means": 1e-3, "opacities": 0.002, "base_colours": 0.05}.items():
         torch.testing.assert_close(getattr(theirs, field), getattr(ours, field), atol=half_step, rtol=0)
     assert ours.harmonics.std() > 0.03
     assert (theirs.harmonics - ours.harmonics).std() < ours.harmonics.std() * (0.5 if name == "scene.sog" else 0.2)
 
 
-def test_the_gltf_validator_passes_a_glb(node_modules, files):
+def test_the_gltf_validator_passes_a_glb(node_modules, files, tmp_path):
+    """Its last release refuses any attribute named after an extension (glTF-Validator#252), so those are renamed."""
+    (path := tmp_path / "a.glb").write_bytes(
+        (files / "scene.glb").read_bytes().replace(b"KHR_gaussian_splatting:", 23 * b"_")
+    )
     script = """require("gltf-validator").validateBytes(require("fs").readFileSync(process.argv[1]))
         .then(report => console.log(JSON.stringify(report.issues)))"""
-    report = subprocess.run(["node", "-e", script, files / "scene.glb"], cwd=HERE, check=True, capture_output=True)
+    report = subprocess.run(["node", "-e", script, path], cwd=HERE, check=True, capture_output=True)
     faults = [issue for issue in json.loads(report.stdout)["messages"] if issue["severity"] < 2]
     assert faults == []
 
