@@ -16,6 +16,7 @@ from lpm_nerfstudio.density.operations import Offspring, clone_or_split
 from lpm_nerfstudio.density.population import Marked, Optimizers, Population, State, finite_rows
 from lpm_nerfstudio.density.priors import penalised_where_drawn
 from lpm_nerfstudio.density.statistics import add_saliency, add_screen_statistics
+from lpm_nerfstudio.density.visibility import sort_by_position
 from lpm_nerfstudio.errors import is_out_of_memory
 from lpm_nerfstudio.hosts.host import Params
 from lpm_nerfstudio.machine import total_memory
@@ -51,6 +52,8 @@ class GrowthRule(Strategy):
 
     RESOLUTION_STEPS: ClassVar[int] = 3_000
     """How long a run of 30,000 steps stays at each reduced resolution."""
+    IS_LOCAL: ClassVar[bool] = False
+    """Whether neighbours are kept together in memory, and a step may leave alone what its view does not see."""
 
     @classmethod
     def defaults(cls, run_length: int) -> dict[str, float]:
@@ -70,7 +73,7 @@ class GrowthRule(Strategy):
 
     def initialize_state(self, scene_scale: float = 1.0) -> State:
         running = {"grad2d": None, "count": None, "error_maps": [], "last_round": {}}
-        return running | {"scene_scale": scene_scale, "budget": sys.maxsize, "non_finite": 0}
+        return running | {"scene_scale": scene_scale, "budget": sys.maxsize, "non_finite": 0, "is_sorted": False}
 
     def penalties(self, params: Params, drawn_opacities: Tensor, axes: int = 3) -> dict[str, Tensor]:
         """Terms for the loss. The opacity penalty is instead added to the gradient of `drawn_opacities`."""
@@ -134,6 +137,8 @@ class GrowthRule(Strategy):
         if step % self.refine_every == 0:
             self._within_memory(remove_non_finite, population)
         self._within_memory(self._perturb, population, step)
+        if self.IS_LOCAL and (self.refines_at(step) or not population.state["is_sorted"]):
+            self._within_memory(sort_by_position, population)
 
     def refines_at(self, step: int) -> bool:
         return self.refine_start_iter < step < self.refine_stop_iter and step % self.refine_every == 0
@@ -155,8 +160,7 @@ class GrowthRule(Strategy):
     def add_statistics(self, population: Population, info: dict) -> None:
         add_screen_statistics(population.state, info, self.absgrad, len(population))
         if self.lpm is not None:
-            logits = population.params["opacities"]
-            add_saliency(population.state, logits, info.get("opacity_gradient", logits.grad))
+            add_saliency(population.state, info, info.get("params", population.params)["opacities"], len(population))
 
     @torch.no_grad()
     def lower_budget(self, params: Params, optimizers: Optimizers, state: State) -> int:

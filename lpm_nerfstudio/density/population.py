@@ -106,6 +106,16 @@ class Population:
             self._rebind(torch.clone)  # frees the rest
 
     @torch.no_grad()
+    def reorder(self, order: Chosen) -> None:
+        """Takes its memory first, so that running out of it leaves the population whole."""
+        tensors = [values for _, values in self._tensors()]
+        spare = order.new_empty(max(values.nbytes for values in tensors), dtype=torch.uint8)
+        for values in tensors:
+            copy = spare[: values.nbytes].view(values.dtype).view(values.shape)
+            values.copy_(torch.index_select(values, 0, order, out=copy))
+        self._rebind(lambda values: values)  # Whatever remembers rows knows by the parameters that they have changed.
+
+    @torch.no_grad()
     def fade(self, chosen: Marked, opacity: float) -> None:
         """Lowers opacities to a ceiling, and forgets their momentum."""
         logits = self.params["opacities"]

@@ -23,6 +23,7 @@ class SampledStrategy(GrowthRule):
     _steps_per_pass: float | None = field(default=None, init=False)
 
     RESOLUTION_STEPS = 5_000
+    IS_LOCAL = True
 
     @classmethod
     def defaults(cls, run_length: int) -> dict[str, float]:

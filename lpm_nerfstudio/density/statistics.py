@@ -16,6 +16,7 @@ def add_screen_statistics(state: State, info: dict, absolute: bool, count: int) 
     """gsplat's, without the masked indexing that costs a copy and, on a GPU, a wait.
 
     For each Gaussian, `info` may hold `view_weights`, which weigh this view in its mean, and `gradient_factors`.
+    It may also hold `rows`, if only those Gaussians were given to the rasteriser.
     """
     radii, width, height = info["radii"], info["width"], info["height"]
     x, y = (info["means2d"].absgrad if absolute else info["means2d"].grad).unbind(-1)
@@ -25,25 +26,32 @@ def add_screen_statistics(state: State, info: dict, absolute: bool, count: int) 
             gradients *= info[name]
     weights = info["view_weights"] if "view_weights" in info else radii.clamp(max=1)
     sums, counts, scale = _running(state, "grad2d", x, count), _running(state, "count", x, count), height / 2
-    if radii.dim() == 1:  # gsplat's packed form, with a row for each Gaussian in each view that shows it
-        sums.index_add_(0, info["gaussian_ids"], gradients, alpha=scale * info["n_cameras"])
-        counts.index_add_(0, info["gaussian_ids"], weights.to(counts))
-        radii = radii.new_zeros(count).scatter_reduce_(0, info["gaussian_ids"], radii, "amax")[None]
-    else:
-        for view in range(len(radii)):
-            sums.add_(gradients[view], alpha=scale * len(radii))
-            counts.add_(weights[view])
-    if "radii" in state:
-        for view_radii in radii:
-            torch.maximum(_running(state, "radii", x, count), view_radii / max(width, height), out=state["radii"])
+    largest = _running(state, "radii", x, count) if "radii" in state else None
+    # gsplat's packed form has a row for each Gaussian in each view that shows it.
+    if (rows := info["gaussian_ids"] if radii.dim() == 1 else info.get("rows")) is not None:
+        sums.index_add_(0, rows, gradients.flatten(), alpha=scale * info["n_cameras"])
+        counts.index_add_(0, rows, weights.flatten().to(counts))
+        if largest is not None:
+            largest.scatter_reduce_(0, rows, radii.flatten() / max(width, height), "amax")
+        return
+    for view in range(len(radii)):
+        sums.add_(gradients[view], alpha=scale * len(radii))
+        counts.add_(weights[view])
+        if largest is not None:
+            torch.maximum(largest, radii[view] / max(width, height), out=largest)
 
 
-def add_saliency(state: State, opacity_logits: Tensor, d_logits: Tensor | None) -> None:
+def add_saliency(state: State, info: dict, opacity_logits: Tensor, count: int) -> None:
     """Sums the squared gradient of log opacity.
 
     An L1 loss gives each pixel a gradient of one size and either sign. So this estimates the squared change in the
     pictures if the Gaussian were removed, from a gradient that training computes anyway.
     """
+    d_logits = info.get("opacity_gradient", opacity_logits.grad)
     assert d_logits is not None, "Call step_pre_backward before the backward pass."
     gradient = (d_logits * (1 + opacity_logits.clamp(max=14).exp())).flatten()
-    _running(state, "saliency", gradient, len(gradient)).addcmul_(gradient, gradient)
+    saliency = _running(state, "saliency", gradient, count)
+    if (rows := info.get("rows")) is None:
+        saliency.addcmul_(gradient, gradient)
+    else:
+        saliency.index_add_(0, rows, gradient.square())

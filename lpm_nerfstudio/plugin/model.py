@@ -10,7 +10,7 @@ from nerfstudio.data.scene_box import OrientedBox
 from nerfstudio.engine.callbacks import TrainingCallback, TrainingCallbackAttributes, TrainingCallbackLocation
 from nerfstudio.model_components import renderers
 from nerfstudio.model_components.lib_bilagrid import BilateralGrid, color_correct, total_variation_loss
-from nerfstudio.models.splatfacto import SplatfactoModel
+from nerfstudio.models.splatfacto import RGB2SH, SplatfactoModel
 from nerfstudio.utils.colors import get_color
 from torch import Tensor
 
@@ -19,7 +19,8 @@ from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size
 from lpm_nerfstudio.density.rig import Rig
 from lpm_nerfstudio.density.seeding import has_points, initial_gaussians
-from lpm_nerfstudio.hosts.host import Rows
+from lpm_nerfstudio.density.visibility import BlockIndex, frustum
+from lpm_nerfstudio.hosts.host import Params, Rows
 from lpm_nerfstudio.matching.depths import typical_depth
 from lpm_nerfstudio.matching.photographs import Photographs
 from lpm_nerfstudio.matching.points import matched_points
@@ -30,6 +31,7 @@ from lpm_nerfstudio.plugin.model_config import LpmModelConfig
 from lpm_nerfstudio.plugin.panoramas import is_pinhole, render_panorama
 from lpm_nerfstudio.plugin.pyramid import Pyramid, as_floats
 from lpm_nerfstudio.plugin.scores import image_scores, psnr
+from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.loss import photometric_loss
 from lpm_nerfstudio.render.types import NEAR_PLANE, Gaussians, Rendering
 from lpm_nerfstudio.views import Matches
@@ -62,6 +64,9 @@ class LpmModel(SplatfactoModel):
         self.scene_depth = 1.0
         """How far away the views see the scene."""
         self.rig: Rig | None = None
+        self.block_index: BlockIndex | None = None
+        self.harmonics_optimizer: FusedAdam | None = None
+        """`Stepper` sets these two during its steps. With them, `gauss_params` do not get all their gradients."""
 
     def _seed(self, device: torch.device | str, rows: Rows | None = None) -> None:
         """Without `rows`, from the capture's points or else a random cube."""
@@ -203,11 +208,22 @@ class LpmModel(SplatfactoModel):
     def get_gaussian_param_groups(self) -> dict[str, list[torch.nn.Parameter]]:
         return {name: [values] for name, values in self.gauss_params.items()}
 
-    def _gaussians(self, time: Tensor | None) -> Gaussians:
-        shapes = self.host.shapes(self.gauss_params, time)
+    def _gaussians(self, time: Tensor | None, params: Params | None = None) -> Gaussians:
+        params = params or self.gauss_params
+        shapes = self.host.shapes(params, time)
         if self.crop_box is not None and not self.training:
             shapes["opacities"] = shapes["opacities"] * self.crop_box.within(shapes["means"]).reshape(-1)
-        return Gaussians(**shapes, base_colours=self.shs_0, harmonics=self.shs_rest)
+        colours = params["features_dc"]  # a logit if there are no other harmonics
+        colours = colours if self.config.sh_degree else RGB2SH(colours.sigmoid())
+        return Gaussians(**shapes, base_colours=colours, harmonics=params["features_rest"])
+
+    def _selection(self, pinhole: Pinhole) -> tuple[Params, Tensor | None]:
+        """The parameters that this view is drawn from and, unless they are all, their rows."""
+        if self.block_index is None:
+            return self.gauss_params, None
+        planes = frustum(pinhole.world_to_camera.detach(), pinhole.intrinsics, pinhole.width, pinhole.height)
+        rows = self.block_index.in_view(self.gauss_params, planes)
+        return {name: self.optimizers[name].select(rows) for name in self.gauss_params}, rows
 
     def draw(self, gaussians: Gaussians, *camera: Any, **options: Any) -> Rendering:
         """`rasterise`, by this run's host and with its near plane."""
@@ -224,6 +240,8 @@ class LpmModel(SplatfactoModel):
             sh_degree=min(self.step // (self.config.sh_degree_interval or 1), self.config.sh_degree),
             antialiased=self.config.rasterize_mode == "antialiased",
             with_depth=with_depth,
+            absgrad=self.strategy.absgrad and self.step < self.strategy.refine_stop_iter,
+            harmonics_optimizer=self.harmonics_optimizer,
         )
 
     def comparison(self, pinhole: Pinhole, batch: dict) -> Comparison:
@@ -246,12 +264,14 @@ class LpmModel(SplatfactoModel):
         if self.training:
             self.info: dict[str, Any] = {}  # so that the last step's memory can be used again
         shows_depth = self.config.output_depth_during_training or not self.training
-        gaussians = self._gaussians(pinhole.time)
+        params, rows = self._selection(pinhole)
+        gaussians = self._gaussians(pinhole.time, params)
         with_depth = shows_depth or self._is_anchored or self.host.needs_depth(self.step)
         rendering = self._render(gaussians, pinhole, background, with_depth)
         colour = rendering.colour
         if self.training:  # the viewer renders between steps, and must leave these alone
             self.info, self._trained_view = rendering.info, pinhole
+            self.info |= {"params": params, "rows": rows}
             if self.config.use_bilateral_grid:
                 colour = self._apply_bilateral_grid(colour[None], camera.metadata["cam_idx"], *colour.shape[:2])[0]
         else:
@@ -260,7 +280,7 @@ class LpmModel(SplatfactoModel):
         if self.training:
             outputs["penalties"] = self.host.losses(rendering, pinhole.intrinsics, self.step)
             if gaussians.opacities.requires_grad:
-                outputs["penalties"] |= self.strategy.penalties(self.gauss_params, gaussians.opacities, self.host.axes)
+                outputs["penalties"] |= self.strategy.penalties(params, gaussians.opacities, self.host.axes)
         else:
             outputs |= self.host.outputs(rendering, pinhole.world_to_camera)
         if shows_depth and not (self.training and self._is_anchored):
@@ -310,7 +330,7 @@ class LpmModel(SplatfactoModel):
         if self.strategy.lpm is not None and self._is_anchored:
             losses["anchor_loss"] = self.strategy.lpm.anchor_loss(view, outputs["depth"], outputs["accumulation"])
         if config.use_scale_regularization and self.step % 10 == 0:
-            scales = self.gauss_params["scales"][:, : self.host.axes]
+            scales = self.info["params"]["scales"][:, : self.host.axes]
             ratios = (scales.amax(dim=-1) - scales.amin(dim=-1)).exp()
             losses["scale_reg"] = 0.1 * (ratios - config.max_gauss_ratio).clamp(min=0).mean()
         if config.use_bilateral_grid:

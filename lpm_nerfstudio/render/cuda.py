@@ -42,7 +42,7 @@ def draw_gaussians(gaussians: Gaussians, request: Request) -> Rendering:
         **_camera(request),
         eps2d=request.blur,
         render_mode="RGB+ED" if request.with_depth else "RGB",
-        absgrad=torch.is_grad_enabled(),
+        absgrad=request.absgrad and torch.is_grad_enabled(),
         rasterize_mode="antialiased" if request.antialiased else "classic",
     )
     if info["means2d"].requires_grad:

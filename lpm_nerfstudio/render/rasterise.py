@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lpm_nerfstudio.render import cuda
+from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.types import BLUR, FAR_PLANE, NEAR_PLANE, Gaussians, Rendering, Request
 
 
@@ -33,16 +34,22 @@ def rasterise(
     with_depth: bool = False,
     blur: float = BLUR,
     with_coverage: bool = False,
+    absgrad: bool = True,
+    harmonics_optimizer: FusedAdam | None = None,
 ) -> Rendering:
     """Renders one pinhole view, differentiably in the Gaussians and in `world_to_camera`.
 
     Gaussians whose centres are nearer than `near_plane` are not drawn, and get a radius of 0.
 
     With `with_coverage`, the backward pass fills `info["coverage"]` with the pixels that each Gaussian covers, each
-    counted by the Gaussian's share in its colour.
+    counted by the Gaussian's share in its colour. Without `absgrad` it is faster, and `.absgrad` means nothing.
+
+    Given the harmonics' optimizer, the CPU's backward pass makes their step itself and leaves them no gradient, which
+    saves a quarter of training's memory.
     """
     camera = world_to_camera, intrinsics, width, height
-    request = Request(*camera, background, sh_degree, with_depth, near_plane, antialiased, blur, with_coverage)
+    options = antialiased, blur, with_coverage, absgrad, harmonics_optimizer
+    request = Request(*camera, background, sh_degree, with_depth, near_plane, *options)
     return _back_end(gaussians).draw_gaussians(gaussians, request)
 
 
@@ -57,13 +64,16 @@ def rasterise_surfels(
     sh_degree: int,
     near_plane: float = NEAR_PLANE,
     with_depth: bool = False,
+    absgrad: bool = True,
+    harmonics_optimizer: FusedAdam | None = None,
 ) -> Rendering:
     """Like `rasterise`, for the discs along each Gaussian's first two axes. Depth is the inverse of the mean nearness.
 
     The gradient on screen is that of the centre in space, projected. It has no absolute form of its own.
     """
+    camera = world_to_camera, intrinsics, width, height
     means = gaussians.means.view_as(gaussians.means)  # so that the hook lasts for this rendering only
-    request = Request(world_to_camera, intrinsics, width, height, background, sh_degree, with_depth, near_plane)
+    request = Request(*camera, background, sh_degree, with_depth, near_plane, harmonics_optimizer=harmonics_optimizer)
     rendering = _back_end(gaussians).draw_surfels(replace(gaussians, means=means), request)
     if means.requires_grad and torch.is_grad_enabled():
         means2d = rendering.info["means2d"] = rendering.info["means2d"].detach().requires_grad_()

@@ -8,6 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lpm_nerfstudio.render.adam import FusedAdam
+
 Info = dict[str, Any]
 """What gsplat calls `meta` or `info`: tensors with a row for each Gaussian, and the size of the image."""
 
@@ -73,6 +75,8 @@ class Request:
     antialiased: bool = False
     blur: float = BLUR
     with_coverage: bool = False
+    absgrad: bool = False
+    harmonics_optimizer: FusedAdam | None = None
 
 
 class Surface(NamedTuple):

@@ -3,9 +3,12 @@
 import pytest
 import pytorch_msssim
 import torch
+from render_scenes import BACKGROUND, random_scene
 
 from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.loss import photometric_loss
+from lpm_nerfstudio.render.rasterise import rasterise, rasterise_surfels
+from lpm_nerfstudio.render.types import Gaussians
 
 
 @pytest.mark.parametrize(("height", "width"), [(11, 11), (12, 16), (40, 91), (300, 23), (270, 200)])
@@ -45,3 +48,34 @@ def test_adam_follows_torch(shape, weight_decay):
             optimiser.step()
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(optimisers[0].state[ours], optimisers[1].state[theirs], atol=1e-12, rtol=1e-4)
+
+
+@pytest.mark.parametrize("weight_decay", [0, 1e-30])  # With any decay, the step is torch's, as on a GPU.
+@pytest.mark.parametrize("shape", [(700, 1), (700, 15, 3), (700, 0, 3)])
+def test_a_step_on_selected_rows_is_adam_on_those_alone(shape, weight_decay):
+    torch.manual_seed(0)
+    start, rows = torch.randn(shape), torch.randperm(700)[:555]
+    ours, theirs = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start[rows])
+    optimiser, reference = FusedAdam([ours], 0.1, 1e-15, weight_decay), torch.optim.Adam([theirs], 0.1, eps=1e-15)
+    for _ in range(4):
+        theirs.grad = optimiser.select(rows).grad = torch.randn_like(theirs)
+        optimiser.step()
+        reference.step()
+    torch.testing.assert_close(ours.detach(), start.index_copy(0, rows, theirs.detach()))
+
+
+@pytest.mark.parametrize("render", [rasterise, rasterise_surfels])
+def test_stepping_the_harmonics_in_the_backward_pass_changes_no_bit(render):
+    def train(is_fused):
+        gaussians, *camera = random_scene(1, 601, 40, 30)
+        gaussians = Gaussians(*map(torch.nn.Parameter, vars(gaussians).values()))
+        optimiser = FusedAdam([gaussians.harmonics], lr=0.01, eps=1e-15)
+        options = {"background": BACKGROUND, "harmonics_optimizer": optimiser if is_fused else None}
+        for degree in 3, 1, 2:
+            optimiser.zero_grad()
+            render(gaussians, *camera, sh_degree=degree, **options).colour.square().sum().backward()
+            assert (gaussians.harmonics.grad is None) == is_fused
+            optimiser.step()
+        return gaussians.harmonics, gaussians.means.grad, *optimiser.state[gaussians.harmonics].values()
+
+    assert all(one.equal(other) for one, other in zip(train(True), train(False), strict=True))

@@ -61,6 +61,18 @@ def test_huge_and_degenerate_shapes(scales, antialiased):
     assert_agrees(scene, tolerance=5e-3, sh_degree=3, antialiased=antialiased)
 
 
+@pytest.mark.parametrize("absgrad", [False, True])
+def test_what_is_not_asked_for_changes_no_other_gradient(absgrad):
+    def gradients(**options):
+        gaussians, *camera = random_scene(10, 200, 40, 30)
+        leaves = [values.requires_grad_() for values in vars(gaussians).values()]
+        rendering = rasterise(gaussians, *camera, background=BACKGROUND, sh_degree=3, **options)
+        results = torch.autograd.grad(rendering.colour.square().sum(), leaves)
+        return *results, *[rendering.info["means2d"].absgrad] * absgrad
+
+    torch.testing.assert_close(gradients(absgrad=absgrad), gradients(with_depth=True, with_coverage=True))
+
+
 def test_a_narrower_blur():
     assert_agrees(random_scene(7, 200, 40, 30), sh_degree=1, antialiased=True, blur=0.1)
 

@@ -115,7 +115,7 @@ def _fail_once(owner, name):
 
 
 def have_no_room_for_moments(model):
-    _fail_once(adam, "update")
+    _fail_once(adam, "prepare")
 
 
 def have_no_room_for_a_copy(model):

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from contextlib import ExitStack
 from statistics import fmean
-from typing import Any
 from unittest.mock import patch
 
 import numba
@@ -28,15 +27,18 @@ _KERNELS = (
 # Vector operations in the innermost loops, counted from their source.
 _BLEND, _BLEND_BACKWARD, _LOSS = 29, 51, 186
 _ROW, _GEOMETRY, _COLOURS = 64, 44, 192  # bytes of a splat, and of a Gaussian's two parts
+_HARMONICS = 180  # of the colours. The backward pass steps these.
 
 
 def time_kernels(command: list[str], replica: str, steps: int) -> dict:
     calls: dict[str, list[float]] = defaultdict(list)
     work: list[dict[str, tuple[str, float]]] = []
 
-    def count_and_blend(threads: int, splats: np.ndarray, tiles: Any, shot: Any, images: Any) -> None:
-        blend(threads, splats, tiles, shot, images)
-        work.append(_work(splats, tiles, shot.width * shot.height))
+    def count_and_blend(
+        threads: int, splats: np.ndarray, tiles: layout.Tiles, settings: layout.Settings, images: layout.Images
+    ) -> None:
+        blend(threads, splats, tiles, settings, images)
+        work.append(_work(len(splats), tiles, settings.width * settings.height))
 
     def after_step(step: int) -> None:
         if step < FIRST_STEP + WARM_UP_STEPS:
@@ -65,21 +67,21 @@ def time_kernels(command: list[str], replica: str, steps: int) -> dict:
     return {"kernels": kernels, "rates": rates}
 
 
-def _work(splats: np.ndarray, tiles: Any, pixels: int) -> dict[str, tuple[str, float]]:
+def _work(count: int, tiles: layout.Tiles, pixels: int) -> dict[str, tuple[str, float]]:
     """What limits each kernel, and how many bytes or vector operations it cannot do without."""
-    count, drawn, entries = len(splats), int((splats[:, layout.ROWS] > 0).sum()), len(tiles.entries)
+    drawn, entries = len(np.unique(tiles.entries.astype(np.uint32))), len(tiles.entries)
     blended = np.concatenate(
         [tiles.blocks[start:][:used] for start, used in zip(tiles.starts, tiles.used, strict=False)]
     )
-    blocks, gaussian = int(np.unpackbits(blended.view(np.uint8)).sum()), _GEOMETRY + _COLOURS
+    blocks, small = int(np.unpackbits(blended.view(np.uint8)).sum()), _GEOMETRY + _COLOURS - _HARMONICS
     return {
-        "project": ("memory", count * (_GEOMETRY + _ROW) + drawn * _COLOURS),
-        "fill": ("memory", count * _ROW + entries * 8),
+        "project": ("memory", count * _GEOMETRY + drawn * (_ROW + _COLOURS)),
+        "fill": ("memory", drawn * _ROW + entries * 8),
         "blend": ("arithmetic", blocks * _BLEND),
         "_loss": ("arithmetic", pixels * 3 / LANES * _LOSS),
         "blend_backward": ("arithmetic", blocks * _BLEND_BACKWARD),
-        "project_backward": ("memory", count * (gaussian + _ROW) + drawn * gaussian + entries * _ROW),
-        "_update": ("memory", count * gaussian * 7),  # four read, three written
+        "project_backward": ("memory", count * (small + 6 * _HARMONICS) + drawn * (small + _ROW) + entries * _ROW),
+        "_update": ("memory", count * small * 7),  # four read, three written
     }
 
 

@@ -19,11 +19,11 @@ from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.ranks.group import Group
 from lpm_nerfstudio.plugin.ranks.launch import CpuRanks
 from lpm_nerfstudio.plugin.ranks.replica import Replica
-from lpm_nerfstudio.plugin.ranks.step import SharedStepper, fit_to_batch
+from lpm_nerfstudio.plugin.ranks.step import SharedStepper
 from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
 from lpm_nerfstudio.plugin.runs.console import stop
 from lpm_nerfstudio.plugin.runs.resume import what_is_trained
-from lpm_nerfstudio.plugin.runs.step import Stepper
+from lpm_nerfstudio.plugin.runs.step import Stepper, fit_to_batch
 from lpm_nerfstudio.views import Matches
 
 
@@ -52,7 +52,7 @@ class Ranks:
         return datamanager.match_training_views()
 
     def make_stepper(self, pipeline: LpmPipeline, optimizers: Optimizers) -> Stepper:
-        return Stepper(pipeline, optimizers)
+        return Stepper(pipeline, optimizers, keeps_gradients=self._config.log_gradients)
 
     def refine(self, step: int, callbacks: Callable[[], None]) -> None:
         """Runs the callbacks that follow a step, which may add and remove Gaussians."""

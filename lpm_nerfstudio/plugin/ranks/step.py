@@ -1,6 +1,5 @@
 """One step on several views, of which each rank draws one."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -39,6 +38,9 @@ class SharedStepper(Stepper):
         super().__init__(pipeline, optimizers)
         self._ranks, self._replica = ranks, replica
         self._has_moments = False
+
+    def _choose_shortcuts(self) -> None:
+        """None, because the ranks add up whole gradients."""
 
     def _drop_gaussians(self) -> None:
         self._replica.drop_gaussians()
@@ -114,14 +116,3 @@ class SharedStepper(Stepper):
             maps = own + mapped_tensors(theirs, lambda values: values.to(self._model.device))
             by_view = {each["view_id"]: each for each in maps}
             state["error_maps"] = list(by_view.values())[-self._model.config.lpm.views_per_round :]
-
-
-def fit_to_batch(optimizers: Optimizers, views: int) -> None:
-    """Makes one step of Adam on the mean of that many views like that many steps on one."""
-    for name, optimizer in optimizers.optimizers.items():
-        (group,) = optimizer.param_groups
-        factor = math.sqrt(views)
-        group["lr"] *= factor
-        group["betas"] = tuple(beta**views for beta in group["betas"])
-        if name in optimizers.schedulers:
-            optimizers.schedulers[name].base_lrs[0] *= factor

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from nerfstudio.engine.optimizers import Optimizers
 from torch import Tensor
 
 from lpm_nerfstudio.density.population import finite_rows
+from lpm_nerfstudio.density.visibility import BlockIndex, share_in_view
 from lpm_nerfstudio.errors import UserError, is_out_of_memory
 from lpm_nerfstudio.plugin.model_config import AnnealConfig
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
@@ -18,6 +19,8 @@ from lpm_nerfstudio.plugin.runs.files import mapped_tensors
 MEMORY_ATTEMPTS = 10
 _VIEWS_TRIED = 8
 _LENGTHS = ("means", "motions")
+_STEPS_PER_VISIT = 8
+"""Where a place is seen more rarely than this, a step is of the Gaussians in view alone, and stands for this many."""
 
 Result = TypeVar("Result")
 Outcome = tuple[Tensor, dict[str, Tensor], dict[str, Any]]
@@ -36,11 +39,38 @@ def if_memory_allows(work: Callable[[], Result]) -> Result | None:
     return None
 
 
+def fit_to_batch(optimizers: Optimizers, steps: int, names: Iterable[str] | None = None) -> None:
+    """Makes one step of Adam like that many, of which each has a part of its gradient."""
+    for name in names or optimizers.optimizers:
+        (group,) = optimizers.optimizers[name].param_groups
+        factor = math.sqrt(steps)
+        group["lr"] *= factor
+        group["betas"] = tuple(beta**steps for beta in group["betas"])
+        if name in optimizers.schedulers:
+            optimizers.schedulers[name].base_lrs[0] *= factor
+
+
 class Stepper:
     """Nerfstudio's `train_iteration`, without mixed precision, and able to repeat a step that ran out of memory."""
 
-    def __init__(self, pipeline: LpmPipeline, optimizers: Optimizers) -> None:
+    def __init__(self, pipeline: LpmPipeline, optimizers: Optimizers, keeps_gradients: bool = False) -> None:
         self._pipeline, self._model, self._optimizers = pipeline, pipeline.model, optimizers
+        self._keeps_gradients = keeps_gradients
+        self._block_index: BlockIndex | None = None
+        self._harmonics_optimizer: Any = None
+        self._choose_shortcuts()
+
+    def _choose_shortcuts(self) -> None:
+        """From the cameras and the settings alone, so that a resumed run chooses the same."""
+        model, optimizers = self._model, self._optimizers
+        if any(optimizers.config[name]["optimizer"].max_norm is not None for name in model.gauss_params):
+            return  # Clipping needs whole gradients.
+        is_local = model.strategy.IS_LOCAL and not model.host.moves
+        if is_local and share_in_view(model.host.views, model.scene_depth) < 1 / _STEPS_PER_VISIT:
+            self._block_index = BlockIndex()
+            fit_to_batch(optimizers, _STEPS_PER_VISIT, model.gauss_params)
+        elif not self._keeps_gradients:
+            self._harmonics_optimizer = optimizers.optimizers["features_rest"]
 
     def __call__(self, step: int) -> Outcome:
         for _ in range(MEMORY_ATTEMPTS):
@@ -60,7 +90,9 @@ class Stepper:
         rates = {name: scheduler.optimizer.param_groups[0]["lr"] for name, scheduler in schedulers.items()}
         groups = {"Train Loss Dict": losses, "Train Metrics Dict": metrics | counts, "learning_rate": rates}
         if with_gradients:
-            groups["Gradients"] = {name: p.grad.norm() for name, p in model.named_parameters() if p.grad is not None}
+            drawn = {f"gauss_params.{name}": values for name, values in model.info["params"].items()}
+            parameters = dict(model.named_parameters()) | drawn
+            groups["Gradients"] = {name: p.grad.norm() for name, p in parameters.items() if p.grad is not None}
         return mapped_tensors(groups, Tensor.item)
 
     def follow_schedules(self) -> None:
@@ -74,8 +106,13 @@ class Stepper:
         self._model.strategy.lower_budget(self._model.gauss_params, self._model.optimizers, self._model.strategy_state)
 
     def _attempt(self, step: int) -> Outcome:
-        outcome = self._backpropagate(step)
+        model = self._model
         self._set_rates(step)
+        model.block_index, model.harmonics_optimizer = self._block_index, self._harmonics_optimizer
+        try:
+            outcome = self._backpropagate(step)
+        finally:
+            model.block_index = model.harmonics_optimizer = None
         self._update()
         return outcome
 

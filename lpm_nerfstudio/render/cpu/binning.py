@@ -6,8 +6,8 @@ from numba.cpython.unsafe.numbers import leading_zeros
 
 from lpm_nerfstudio.render.cpu import layout
 from lpm_nerfstudio.render.cpu.jit import inline, kernel, routine, share
-from lpm_nerfstudio.render.cpu.layout import Tiles
-from lpm_nerfstudio.render.cpu.memory import Pointer, as_integers, row, stack_indices
+from lpm_nerfstudio.render.cpu.layout import BATCH, Tiles
+from lpm_nerfstudio.render.cpu.memory import Pointer, as_integers, prefetch, row, stack_indices
 
 _DIGIT_BITS = 9
 _MAX_DIGITS = 1 << _DIGIT_BITS
@@ -22,6 +22,18 @@ def box(splat: Pointer) -> tuple[int, int, int, int]:
 @inline
 def splat_index(entry: int) -> int:
     return entry & 0xFFFFFFFF
+
+
+@inline
+def list_seen(splats: np.ndarray, radii: np.ndarray, start: int, size: int, ids: Pointer) -> int:
+    """Lists those of a batch that have a radius, without branches, and returns their number."""
+    count = 0
+    for index in range(start, start + size):
+        ids[count] = index
+        count += row(radii, index)[0] > 0
+    for at in range(count):
+        prefetch(row(splats, ids[at]))
+    return count
 
 
 @inline
@@ -60,8 +72,26 @@ def _claim_space(task: int, counts: np.ndarray, cursors: Pointer) -> int:
     return slot
 
 
+@inline
+def _enter(splat: Pointer, index: int, slot: int, stride: int, cursors: Pointer, entries: Pointer) -> int:
+    """Adds a splat to the list of each tile in its box, and returns their number."""
+    left, top, columns, rows = box(splat)
+    integers = as_integers(splat)
+    integers[layout.FIRST_SLOT] = slot
+    entry = np.int64(integers[layout.DEPTH]) << 32 | index  # positive floats sort as their bits do
+    tile, row_end = top * stride + left, top * stride + left + columns
+    for _ in range(columns * rows):  # one loop mispredicts half as often as two
+        entries[cursors[tile]] = entry
+        cursors[tile] += 1
+        wraps = tile + 1 == row_end
+        tile, row_end = tile + 1 + wraps * (stride - columns), row_end + wraps * stride
+    return columns * rows
+
+
 @routine
-def _fill_share(task: int, splats: np.ndarray, counts: np.ndarray, all_cursors: np.ndarray, tiles: Tiles) -> None:
+def _fill_share(
+    task: int, splats: np.ndarray, radii: np.ndarray, counts: np.ndarray, all_cursors: np.ndarray, tiles: Tiles
+) -> None:
     cursors, entries, stride = row(all_cursors, task), row(tiles.entries, 0), counts.shape[2] - 1
     slot = _claim_space(task, counts, cursors)
     if task == 0:
@@ -69,26 +99,18 @@ def _fill_share(task: int, splats: np.ndarray, counts: np.ndarray, all_cursors: 
             tiles.starts[tile] = cursors[tile]
         tiles.starts[-1] = len(tiles.entries)
     first, end = share(len(splats), task, len(counts))
-    for index in range(first, end):
-        left, top, columns, rows = box(row(splats, index))
-        integers = as_integers(row(splats, index))
-        integers[layout.FIRST_SLOT] = slot
-        slot += columns * rows
-        entry = np.int64(integers[layout.DEPTH]) << 32 | index  # positive floats sort as their bits do
-        tile, row_end = top * stride + left, top * stride + left + columns
-        for _ in range(columns * rows):  # one loop mispredicts half as often as two
-            entries[cursors[tile]] = entry
-            cursors[tile] += 1
-            wraps = tile + 1 == row_end
-            tile, row_end = tile + 1 + wraps * (stride - columns), row_end + wraps * stride
+    ids = stack_indices(BATCH)
+    for start in range(first, end, BATCH):
+        for at in range(list_seen(splats, radii, start, min(BATCH, end - start), ids)):
+            slot += _enter(row(splats, ids[at]), ids[at], slot, stride, cursors, entries)
 
 
 @kernel
-def fill(splats: np.ndarray, counts: np.ndarray, tiles: Tiles) -> None:
+def fill(splats: np.ndarray, radii: np.ndarray, counts: np.ndarray, tiles: Tiles) -> None:
     """Lists each tile's splats in order of index, and gives each splat its slots."""
     cursors = np.empty((len(counts), len(tiles.starts)), np.int64)
     for task in prange(len(counts)):
-        _fill_share(np.int64(task), splats, counts, cursors, tiles)
+        _fill_share(np.int64(task), splats, radii, counts, cursors, tiles)
 
 
 @inline

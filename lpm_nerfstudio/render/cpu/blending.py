@@ -14,6 +14,8 @@ from lpm_nerfstudio.render.cpu.jit import inline, kernel, replaceable, routine
 from lpm_nerfstudio.render.cpu.layout import TILE, Images, Settings, Sums, Tiles
 from lpm_nerfstudio.render.cpu.memory import (
     Pointer,
+    advance,
+    as_floats,
     as_integers,
     load_columns,
     prefetch,
@@ -38,12 +40,13 @@ from lpm_nerfstudio.render.cpu.simd import (
     lane_numbers,
     minimum,
     scale,
+    sqrt,
     totals,
     where,
 )
 
 _BLOCKS = 16
-_RUN = 32  # splats between two looks at which blocks are finished
+_RUN = 2 * LANES  # splats between two looks at which blocks are finished
 _AHEAD = 8  # splats that the backward pass fetches early
 
 # A tile's state has these vectors for each block. Going backward, colour and planes hold their gradients.
@@ -58,7 +61,7 @@ Shape = tuple[Lanes, Lanes, Lanes, Lanes, Lanes, Lanes]
 
 @inline
 def _grid() -> tuple[Lanes, Lanes]:
-    """Each lane's column and row in a 4×4 grid: of pixels in a block, or of blocks in a tile."""
+    """Each lane's column and row in a block."""
     y = floor(lane_numbers() * 0.25)
     return lane_numbers() - 4.0 * y, y
 
@@ -85,6 +88,15 @@ def _open_tile(tile: int, settings: Settings, planes: int, state: Pointer, pixel
 
 
 @inline
+def _fetch_tile(tile: int, settings: Settings, image: np.ndarray) -> None:
+    """Starts to load a tile's pixels. The processor does not foresee rows that are so short and so far apart."""
+    tile_y, tile_x = divmod(tile, (settings.width + TILE - 1) // TILE)
+    for y in range(tile_y * TILE, min((tile_y + 1) * TILE, settings.height)):
+        for column in range(0, TILE * image.shape[1] + 1, LANES):
+            prefetch(advance(row(image, y * settings.width + tile_x * TILE), column))
+
+
+@inline
 def triple(splat: Pointer, first: int) -> Vector:
     return broadcast(splat[first]), broadcast(splat[first + 1]), broadcast(splat[first + 2])
 
@@ -96,30 +108,37 @@ def colour_in(state: Pointer, at: int) -> Vector:
 
 @inline
 def _shape(splat: Pointer) -> Shape:
-    return triple(splat, layout.X) + triple(splat, layout.QXY)
+    return triple(splat, layout.X) + triple(splat, layout.SHEAR)
 
 
 @inline
-def _falloff(shape: Shape, dx: Lanes, dy: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """log₂ of alpha at an offset d, and Q d."""
-    _, _, qxx, qxy, qyy, log_opacity = shape
-    gx, gy = qxx * dx + qxy * dy, qxy * dx + qyy * dy
-    return log_opacity - dx * gx - dy * gy, gx, gy
+def _falloff(shape: Shape, x: Lanes, y: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """log₂ of alpha at some pixels, and Q d."""
+    centre_x, centre_y, qx, shear, qy, log_opacity = shape
+    dy = centre_y - y
+    across = centre_x - x + shear * dy
+    gx, along = qx * across, qy * dy
+    return log_opacity - along * dy - gx * across, gx, along + shear * gx
 
 
 @inline
-def _blocks_reached(splat: Pointer, first_x: Lanes, first_y: Lanes) -> int:
-    """A bit for each block that the splat's ellipse meets, given the blocks' first pixels.
+def _blocks_reached(splats: np.ndarray, ids: Pointer, at: int, corner: tuple[int, int]) -> Lanes:
+    """For each of sixteen splats, a number with a bit for each block that its ellipse meets.
 
-    Within a rectangle, alpha peaks on one of the two lines through the point nearest to the centre.
+    Within a row of blocks, an ellipse reaches furthest at the y nearest to that of its leftmost or rightmost point.
     """
-    shape = _shape(splat)
-    high_x, high_y = shape[0] - first_x, shape[1] - first_y
-    dx, dy = clamp(broadcast(0.0), high_x - 3.0, high_x), clamp(broadcast(0.0), high_y - 3.0, high_y)
-    best_dy = clamp(dx * (-splat[layout.QXY] / splat[layout.QYY]), high_y - 3.0, high_y)
-    best_dx = clamp(dy * (-splat[layout.QXY] / splat[layout.QXX]), high_x - 3.0, high_x)
-    on_column, on_row = _falloff(shape, dx, best_dy)[0], _falloff(shape, best_dx, dy)[0]
-    return bits(on_column >= layout.LOG_MIN_ALPHA) | bits(on_row >= layout.LOG_MIN_ALPHA)
+    x, y, qx, shear, qy, log_opacity, _, _ = load_columns(splats, ids, at, 0, 8)
+    x, y, level = x - (corner[0] + 0.5), y - (corner[1] + 0.5), log_opacity - layout.LOG_MIN_ALPHA
+    squared_width, lean, blocks = 1.0 / qx, shear / qy, broadcast(0.0)
+    extreme = lean * sqrt(level / (squared_width + shear * lean))
+    for top in range(0, TILE, 4):
+        low, high = clamp(-extreme, y - (top + 3), y - top), clamp(extreme, y - (top + 3), y - top)
+        leftmost = x + shear * low - sqrt((level - qy * low * low) * squared_width)  # NaN if it misses the row
+        rightmost = x + shear * high + sqrt((level - qy * high * high) * squared_width)
+        for column in range(4):
+            is_met = (leftmost <= 4 * column + 3) & (rightmost >= 4 * column)
+            blocks = where(is_met, blocks + (1 << top + column), blocks)
+    return blocks
 
 
 @inline
@@ -130,14 +149,14 @@ def next_block(blocks: int, state: Pointer) -> tuple[int, int, Lanes, Lanes]:
 
 
 @inline
-def cover(log_alpha: Lanes, state: Pointer, at: int) -> tuple[Lanes, Lanes]:
-    """Lays a splat over a block. Returns its alpha (zero where it is not blended) and the T that it met."""
+def cover(log_alpha: Lanes, state: Pointer, at: int) -> tuple[Lanes, Lanes, Lanes]:
+    """Lays a splat over a block. Returns its alpha, its weight α T (zero where it is not blended) and the next T."""
     alpha = where(log_alpha >= layout.LOG_MIN_ALPHA, minimum(exp2(log_alpha), layout.MAX_ALPHA), 0.0)
     before = state[at + _TRANSMITTANCE]
     after = before - before * alpha
-    open_ = after > layout.MIN_TRANSMITTANCE
-    state[at + _TRANSMITTANCE] = where(open_, after, -abs(before))
-    return where(open_, alpha, 0.0), before
+    is_open = after > layout.MIN_TRANSMITTANCE
+    state[at + _TRANSMITTANCE] = where(is_open, after, -abs(before))
+    return alpha, where(is_open, before - after, 0.0), after
 
 
 @inline
@@ -150,8 +169,7 @@ def blend_splat(settings: Settings, splat: Pointer, blocks: int, state: Pointer)
     shape, colour, depth = _shape(splat), triple(splat, layout.RED), broadcast(splat[layout.DEPTH])
     while blocks:
         blocks, at, x, y = next_block(blocks, state)
-        alpha, transmittance = cover(_falloff(shape, shape[0] - x, shape[1] - y)[0], state, at)
-        weight = alpha * transmittance
+        weight = cover(_falloff(shape, x, y)[0], state, at)[1]
         paint(colour, weight, state, at)
         if settings.with_depth:
             state[at + PLANES] += weight * depth
@@ -184,14 +202,23 @@ def _blend_tile(
 ) -> None:
     state, pixels, start = stack_vectors(_STATE), stack_indices(_PIXELS), tiles.starts[tile]
     entries, blocks, count = row(tiles.entries, start), row(tiles.blocks, start), tiles.starts[tile + 1] - start
+    _fetch_tile(tile, settings, images.colour)
+    _fetch_tile(tile, settings, images.alpha)
     sort_by_depth(entries, count, spare)
-    corner, (columns, rows) = _open_tile(tile, settings, len(images.planes), state, pixels), _grid()
-    first_x, first_y = 4.0 * columns + (corner[0] + 0.5), 4.0 * rows + (corner[1] + 0.5)
+    corner, ids, reached = (
+        _open_tile(tile, settings, len(images.planes), state, pixels),
+        stack_indices(_RUN),
+        stack_vectors(2),
+    )
     used, unfinished = 0, _unfinished_blocks(state)
     while used < count and unfinished:
         end = min(used + _RUN, count)
+        for place in range(_RUN):
+            ids[place] = splat_index(entries[min(used + place, count - 1)])
+        for half in range(2):
+            reached[half] = _blocks_reached(splats, ids, half * LANES, corner)
         for entry in range(used, end):
-            blocks[entry] = _blocks_reached(row(splats, splat_index(entries[entry])), first_x, first_y) & unfinished
+            blocks[entry] = np.int32(as_floats(reached)[entry - used]) & unfinished
         for entry in range(used, end):
             prefetch(row(splats, splat_index(entries[min(entry + _RUN, count - 1)])))
             blend_splat(settings, row(splats, splat_index(entries[entry])), np.int64(blocks[entry]), state)
@@ -233,37 +260,49 @@ def _read_gradients(state: Pointer, pixels: Pointer, images: Images, gradients: 
 
 
 @inline
-def log_alpha_gradient(alpha: Lanes, weight: Lanes, own: Lanes, state: Pointer, at: int) -> Lanes:
-    """`own` is the gradient of the splat's weight. Moves on to what is behind the splat."""
+def log_alpha_gradient(covered: Vector, own: Lanes, state: Pointer, at: int) -> Lanes:
+    """Takes what `cover` gave, and the gradient of the splat's weight. Moves on to what is behind the splat."""
+    alpha, weight, after = covered
     behind = state[at + _BEHIND] = state[at + _BEHIND] - weight * own
-    return where(alpha < layout.MAX_ALPHA, weight * own - behind * (alpha / (1.0 - alpha)), 0.0)
+    return where((after > layout.MIN_TRANSMITTANCE) & (alpha < layout.MAX_ALPHA), weight * (own - behind / after), 0.0)
+
+
+@inline
+def _splat_sums(splat: Pointer, blocks: int, state: Pointer, absgrad: bool, with_depth: bool, coverage: bool) -> Lanes:
+    shape, colour, depth = _shape(splat), triple(splat, layout.RED), broadcast(splat[layout.DEPTH])
+    v_sum = x_sum = y_sum = xx_sum = xy_sum = yy_sum = abs_x_sum = abs_y_sum = d_depth = weights = broadcast(0.0)
+    d_colour = v_sum, v_sum, v_sum
+    while blocks:
+        blocks, at, x, y = next_block(blocks, state)
+        log_alpha, gx, gy = _falloff(shape, x, y)
+        covered, d_pixel = cover(log_alpha, state, at), colour_in(state, at)
+        own, d_colour = dot(colour, d_pixel), add(d_colour, scale(d_pixel, covered[1]))
+        if with_depth:
+            own += depth * state[at + PLANES]
+            d_depth += covered[1] * state[at + PLANES]
+        if coverage:
+            weights += covered[1]
+        v = log_alpha_gradient(covered, own, state, at)
+        vx, vy = v * gx, v * gy
+        v_sum, x_sum, y_sum = v_sum + v, x_sum + vx, y_sum + vy
+        xx_sum, xy_sum, yy_sum = xx_sum + vx * gx, xy_sum + vx * gy, yy_sum + vy * gy
+        if absgrad:
+            abs_x_sum, abs_y_sum = abs_x_sum + abs(vx), abs_y_sum + abs(vy)
+    of_shape = v_sum, x_sum, y_sum, xx_sum, xy_sum, yy_sum, d_depth
+    return totals(of_shape + d_colour + (abs_x_sum, abs_y_sum, weights))
 
 
 @replaceable
 def unblend_splat(
     settings: Settings, splat: Pointer, blocks: int, with_depth: bool, state: Pointer, sums: Pointer
 ) -> None:
-    """Fills the splat's row of sums for this tile."""
-    shape, colour, depth = _shape(splat), triple(splat, layout.RED), broadcast(splat[layout.DEPTH])
-    v_sum = x_sum = y_sum = xx_sum = xy_sum = yy_sum = abs_x_sum = abs_y_sum = d_depth = weights = broadcast(0.0)
-    d_colour = v_sum, v_sum, v_sum
-    while blocks:
-        blocks, at, x, y = next_block(blocks, state)
-        log_alpha, gx, gy = _falloff(shape, shape[0] - x, shape[1] - y)
-        alpha, transmittance = cover(log_alpha, state, at)
-        weight, d_pixel = alpha * transmittance, colour_in(state, at)
-        own = dot(colour, d_pixel)
-        d_colour, weights = add(d_colour, scale(d_pixel, weight)), weights + weight
-        if with_depth:
-            own += depth * state[at + PLANES]
-            d_depth += weight * state[at + PLANES]
-        v = log_alpha_gradient(alpha, weight, own, state, at)
-        vx, vy = v * gx, v * gy
-        v_sum, x_sum, y_sum = v_sum + v, x_sum + vx, y_sum + vy
-        xx_sum, xy_sum, yy_sum = xx_sum + vx * gx, xy_sum + vx * gy, yy_sum + vy * gy
-        abs_x_sum, abs_y_sum = abs_x_sum + abs(vx), abs_y_sum + abs(vy)
-    of_shape = v_sum, x_sum, y_sum, xx_sum, xy_sum, yy_sum, d_depth
-    store(sums, 0, totals(of_shape + d_colour + (abs_x_sum, abs_y_sum, weights)))
+    """Fills the splat's row of sums for this tile. The usual cases are compiled apart, without what they lack."""
+    if with_depth or settings.with_coverage:
+        store(sums, 0, _splat_sums(splat, blocks, state, settings.absgrad, with_depth, True))
+    elif settings.absgrad:
+        store(sums, 0, _splat_sums(splat, blocks, state, True, False, False))
+    else:
+        store(sums, 0, _splat_sums(splat, blocks, state, False, False, False))
 
 
 @inline
@@ -280,6 +319,8 @@ def _unblend_tile(
     entries, blocks = row(tiles.entries, tiles.starts[tile]), row(tiles.blocks, tiles.starts[tile])
     corner = _open_tile(tile, settings, len(gradients.planes), state, pixels)
     _read_gradients(state, pixels, images, gradients)
+    _fetch_tile(tile + 1, settings, images.colour)
+    _fetch_tile(tile + 1, settings, gradients.colour)
     for entry in range(used):
         prefetch(row(splats, splat_index(entries[min(entry + 2 * _AHEAD, used - 1)])))
         prefetch(row(sums.rows, _slot(row(splats, splat_index(entries[min(entry + _AHEAD, used - 1)])), corner)))

@@ -168,6 +168,20 @@ def screen_radius(camera: CameraLanes, seen: Footprint) -> Lanes:
 
 
 @inline
+def is_near_view(camera: CameraLanes, mean: Vector, scales: Vector) -> Lanes:
+    """False only where `screen_radius` is zero, from the longest axis and the largest Jacobian that there can be."""
+    along_x, along_y, depth = add(apply(camera.rotation, mean), camera.translation)
+    half_x, half_y = 0.5 * camera.width, 0.5 * camera.height
+    off_x, off_y = camera.cx - half_x, camera.cy - half_y
+    widest_x, widest_y = abs(off_x) + (1 + 2 * _MARGIN) * half_x, abs(off_y) + (1 + 2 * _MARGIN) * half_y
+    stretch = sqrt(maximum(camera.fx * camera.fx, camera.fy * camera.fy) + widest_x * widest_x + widest_y * widest_y)
+    longest = maximum(maximum(abs(scales[0]), abs(scales[1])), abs(scales[2]))
+    radius = 3.0 * stretch * longest + (3.0 * sqrt(camera.blur + 0.1) + 2.0) * depth  # times depth, as are these
+    x, y = abs(camera.fx * along_x + off_x * depth), abs(camera.fy * along_y + off_y * depth)
+    return (depth > 0.0) & (x < half_x * depth + radius) & (y < half_y * depth + radius)
+
+
+@inline
 def radius_if_seen(camera: CameraLanes, x: Lanes, y: Lanes, depth: Lanes, radius: Lanes) -> Lanes:
     in_range = (depth >= camera.near_plane) & (depth <= FAR_PLANE) & (radius < 2e9)
     on_screen = (x + radius > 0.0) & (x - radius < camera.width) & (y + radius > 0.0) & (y - radius < camera.height)

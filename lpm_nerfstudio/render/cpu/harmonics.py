@@ -92,7 +92,14 @@ def shade(offset: Vector, degree: int, base: Vector, rest: np.ndarray, ids: Poin
 
 @inline
 def shade_backward(
-    offset: Vector, degree: int, d_colour: Vector, rest: np.ndarray, d_rest: np.ndarray, ids: Pointer, at: int
+    offset: Vector,
+    degree: int,
+    d_colour: Vector,
+    rest: np.ndarray,
+    d_rest: np.ndarray,
+    ids: Pointer,
+    d_ids: Pointer,
+    at: int,
 ) -> tuple[Vector, Vector]:
     """Stores the gradient of the active coefficients in `d_rest`; returns those of the base colour and the offset."""
     basis, weights, coefficients = stack_vectors(_BASES), stack_vectors(_BASES), stack_vectors(72)
@@ -106,6 +113,6 @@ def shade_backward(
     for window in range(0, count, _WINDOW):
         k = min(window, count - _WINDOW)
         columns = scale(d_colour, basis[k + 1]) + scale(d_colour, basis[k + 2]) + scale(d_colour, basis[k + 3])
-        store_columns(d_rest, ids, at, 3 * k, columns)
+        store_columns(d_rest, d_ids, at, 3 * k, columns)
     d_offset = mix(d_direction, inverse_length, direction, -dot(d_direction, direction) * inverse_length)
     return scale(d_colour, broadcast(_CONSTANT)), d_offset

@@ -18,6 +18,7 @@ from numba.extending import overload
 from numpy.typing import DTypeLike
 
 from lpm_nerfstudio.cache import cache_folder
+from lpm_nerfstudio.render.threads import kernel_threads
 
 Context = Any
 """For annotations: the `ctx` of an autograd function, which takes any attribute."""
@@ -77,12 +78,12 @@ def replaceable(function: Callable[..., Any]) -> Any:
 
 
 def use_threads() -> int:
-    """Gives numba as many threads as torch has, within the CPU affinity, and returns that number."""
-    wanted = torch.get_num_threads()
-    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    """Gives numba its threads, within the CPU affinity, and returns their number."""
+    threads = min(kernel_threads(), numba.config.NUMBA_NUM_THREADS)
     if getattr(_this_thread, "workers", None) != threads:
+        of_torch = torch.get_num_threads()
         numba.set_num_threads(threads)
-        torch.set_num_threads(wanted)  # numba resizes the OpenMP pool that both share when it first starts
+        torch.set_num_threads(of_torch)  # numba resizes the OpenMP pool that both share when it first starts
         _this_thread.workers = threads
     return threads
 

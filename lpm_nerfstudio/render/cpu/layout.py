@@ -8,13 +8,17 @@ import numpy as np
 TILE = 16
 """Pixels along a tile's side, as in gsplat. A tile is 4×4 blocks, and a block's 4×4 pixels are one vector."""
 
+BATCH = 256
+"""Gaussians taken through all stages together, while they are in the cache."""
+
 MIN_ALPHA = 1 / 255
 LOG_MIN_ALPHA = math.log2(MIN_ALPHA)
 MAX_ALPHA = 0.999
 MIN_TRANSMITTANCE = 1e-4
 
-# A splat is a projected Gaussian. With d = (X, Y) - pixel, its alpha is 2 ** (LOG_OPACITY - dᵀ Q d).
-X, Y, QXX, QXY, QYY, LOG_OPACITY, DEPTH, RADIUS = range(8)
+# A splat is a projected Gaussian. With d = (X, Y) - pixel, its alpha is 2 ** (LOG_OPACITY - dᵀ Q d),
+# where dᵀ Q d = QX (dx + SHEAR dy)² + QY dy².
+X, Y, QX, SHEAR, QY, LOG_OPACITY, DEPTH, RADIUS = range(8)
 LEFT, TOP, COLUMNS, ROWS = range(8, 12)  # the box of tiles that it may touch
 RED, GREEN, BLUE = range(12, 15)
 FIRST_SLOT = 15  # an integer: where its tiles' rows of sums begin
@@ -53,6 +57,8 @@ class Settings(NamedTuple):
     degree: int
     antialiased: bool
     with_depth: bool
+    with_coverage: bool
+    absgrad: bool
 
 
 class SurfelSettings(Settings):

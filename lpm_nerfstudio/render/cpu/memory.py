@@ -11,7 +11,7 @@ from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from lpm_nerfstudio.render.cpu.simd import LANES, Intrinsic, as_vector, floats, shuffle
+from lpm_nerfstudio.render.cpu.simd import LANES, Intrinsic, as_vector, floats, pick, shuffle
 
 Pointer = Any
 """For annotations: an address that can be indexed."""
@@ -85,13 +85,26 @@ as_floats = _reinterpret(types.float32)
 as_integers = _reinterpret(types.uint32)
 
 
-def _transpose(builder: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value]:
-    """Four perfect shuffles transpose sixteen vectors. LLVM drops the shuffles that feed nothing."""
-    half = LANES // 2
-    zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
-    for _ in range(4):
-        vectors = [shuffle(builder, vectors[i], vectors[i + half], lanes) for i in range(half) for lanes in zips]
-    return vectors
+@intrinsic
+def advance(_: TypingContext, pointer: types.Type, count: types.Type) -> Intrinsic:
+    return pointer(pointer, types.intp), lambda _, builder, __, values: builder.gep(values[0], [values[1]])
+
+
+def _transpose(builder: ir.IRBuilder, vectors: Sequence[ir.Value], units: tuple[int, int]) -> list[ir.Value]:
+    """Sixteen vectors, by 4×4 transposes of single lanes and of fours. LLVM drops the shuffles that feed nothing.
+
+    It can drop most if the fours go first when rows are short, and last when columns are few.
+    """
+
+    result = list(vectors)
+    for unit in units:
+        for start in (start for start in range(LANES) if start // unit % 4 == 0):
+            a, b, c, d = result[start : start + 4 * unit : unit]
+            halves = [(pick(builder, a, b, half, unit), pick(builder, c, d, half, unit)) for half in ((0, 1), (2, 3))]
+            result[start : start + 4 * unit : unit] = [
+                pick(builder, *two, of, unit) for two in halves for of in ((0, 2), (1, 3))
+            ]
+    return result
 
 
 def _chosen_rows(
@@ -115,7 +128,7 @@ def load_columns(
         padded = [
             shuffle(builder, short, short.type(ir.Undefined), [min(i, count) for i in range(LANES)]) for short in rows
         ]
-        return context.make_tuple(builder, result, _transpose(builder, padded)[:count])
+        return context.make_tuple(builder, result, _transpose(builder, padded, (4, 1))[:count])
 
     return result(array, indices, types.intp, types.intp, width), lower
 
@@ -128,7 +141,7 @@ def store_columns(
 
     def lower(context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[ir.Value]) -> None:
         vectors = cgutils.unpack_tuple(builder, values[4])
-        rows = _transpose(builder, vectors + [vectors[0].type(ir.Undefined)] * (LANES - len(vectors)))
+        rows = _transpose(builder, vectors + [vectors[0].type(ir.Undefined)] * (LANES - len(vectors)), (1, 4))
         addresses = _chosen_rows(context, builder, array, values, len(vectors))
         for address, full in zip(addresses[::-1], rows[::-1], strict=True):
             builder.store(shuffle(builder, full, full, range(len(vectors))), address, align=4)

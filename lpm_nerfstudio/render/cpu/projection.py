@@ -3,15 +3,17 @@
 import numpy as np
 from numba import prange
 
-from lpm_nerfstudio.render.cpu import binning, geometry, harmonics, layout
+from lpm_nerfstudio.render.cpu import adam, binning, geometry, harmonics, layout
 from lpm_nerfstudio.render.cpu.geometry import CameraLanes, Quaternion
 from lpm_nerfstudio.render.cpu.jit import inline, kernel, replaceable, routine, share
-from lpm_nerfstudio.render.cpu.layout import Parameters, Settings, Sums
+from lpm_nerfstudio.render.cpu.layout import BATCH, Parameters, Settings, Sums
 from lpm_nerfstudio.render.cpu.memory import (
     Pointer,
+    advance,
     as_integers,
     load,
     load_columns,
+    prefetch,
     row,
     stack_indices,
     store,
@@ -25,6 +27,7 @@ from lpm_nerfstudio.render.cpu.simd import (
     Vector,
     add,
     apply_transposed,
+    bits,
     broadcast,
     ceil,
     clamp,
@@ -38,8 +41,7 @@ from lpm_nerfstudio.render.cpu.simd import (
     where,
 )
 
-_BATCH = 256  # Gaussians taken through all stages together, while they are in the cache
-_PADDED_BATCH = _BATCH + LANES
+_PADDED_BATCH = BATCH + LANES
 
 Shape = tuple[Vector, Quaternion, Vector]
 
@@ -52,6 +54,13 @@ def _pad(ids: Pointer, count: int) -> None:
 
 
 @inline
+def _fetch(rows: np.ndarray, index: int, columns: int) -> None:
+    """Starts to load a row, so that the wait for it overlaps other work."""
+    for column in range(0, columns + LANES - 1, LANES):
+        prefetch(advance(row(rows, index), min(column, columns - 1)))
+
+
+@inline
 def tile_span(centre: Lanes, reach: Lanes, box_centre: Lanes, radius: Lanes, size: Lanes) -> tuple[Lanes, Lanes]:
     """The first tile and the number of tiles with a pixel in reach, among those that gsplat's radius allows."""
     tiles = ceil(size * (1 / layout.TILE))
@@ -61,9 +70,23 @@ def tile_span(centre: Lanes, reach: Lanes, box_centre: Lanes, radius: Lanes, siz
 
 
 @inline
+def falloff(xy: Lanes, yy: Lanes, determinant: Lanes, factor: Lanes) -> Vector:
+    """A splat's QX, SHEAR and QY, where Q is the inverse of its covariance times `factor`."""
+    inverse = 1.0 / yy
+    return factor * yy / determinant, -xy * inverse, factor * inverse
+
+
+@inline
 def load_shape(gaussians: Parameters, ids: Pointer, at: int) -> Shape:
     mean, scales = load_columns(gaussians.means, ids, at, 0, 3), load_columns(gaussians.scales, ids, at, 0, 3)
     return mean, load_columns(gaussians.quats, ids, at, 0, 4), scales
+
+
+@replaceable
+def may_be_seen(settings: Settings, gaussians: Parameters, camera: CameraLanes, ids: Pointer, at: int) -> int:
+    """A bit for each Gaussian that a quick test cannot rule out."""
+    mean, scales = load_columns(gaussians.means, ids, at, 0, 3), load_columns(gaussians.scales, ids, at, 0, 3)
+    return bits(geometry.is_near_view(camera, mean, scales))
 
 
 @replaceable
@@ -81,8 +104,8 @@ def place(
     left, columns = tile_span(x, sqrt(reach * seen.xx), x, radius, camera.width)
     top, rows = tile_span(y, sqrt(reach * seen.yy), y, radius, camera.height)
     rows = where((radius > 0.0) & (opacity >= layout.MIN_ALPHA) & (columns > 0.0), rows, 0.0)
-    qxx, qxy, qyy = scale((seen.yy, -seen.xy, seen.xx), layout.CONIC_TO_Q / seen.determinant)
-    store_columns(splats, ids, at, 0, (x, y, qxx, qxy, qyy, log_opacity, seen.depth, radius, left, top, columns, rows))
+    qx, shear, qy = falloff(seen.xy, seen.yy, seen.determinant, broadcast(layout.CONIC_TO_Q))
+    store_columns(splats, ids, at, 0, (x, y, qx, shear, qy, log_opacity, seen.depth, radius, left, top, columns, rows))
 
 
 @inline
@@ -99,17 +122,26 @@ def _project_share(
 ) -> None:
     camera, ids = geometry.unpack_camera(settings.camera), stack_indices(_PADDED_BATCH)
     first, end = share(len(splats), task, len(counts))
-    for start in range(first, end, _BATCH):
-        size = min(_BATCH, end - start)
+    for start in range(first, end, BATCH):
+        size = min(BATCH, end - start)
         for at in range(size):
-            ids[at] = start + at
+            ids[at], row(radii, start)[at] = start + at, 0
         _pad(ids, size)
+        near = 0
         for at in range(0, size, LANES):
+            chosen = may_be_seen(settings, gaussians, camera, ids, at)
+            for lane in range(min(LANES, size - at)):
+                ids[near] = start + at + lane
+                near += chosen >> lane & 1
+        _pad(ids, near)
+        for at in range(0, near, LANES):
+            for lane in range(LANES):
+                _fetch(gaussians.harmonics, ids[at + lane], 3 * settings.degree * (settings.degree + 2))
             place(settings, gaussians, camera, ids, at, splats)
         drawn = 0
-        for index in range(start, start + size):
+        for at in range(near):
+            index = ids[drawn] = ids[at]
             row(radii, index)[0] = row(splats, index)[layout.RADIUS]
-            ids[drawn] = index
             drawn += row(splats, index)[layout.ROWS] > 0
         _pad(ids, drawn)
         for at in range(0, drawn, LANES):
@@ -123,7 +155,10 @@ def _project_share(
 def project(
     gaussians: Parameters, settings: Settings, splats: np.ndarray, radii: np.ndarray, counts: np.ndarray
 ) -> None:
-    """Fills `splats` and `radii`. Each task counts its share into tiles, in its own zeroed plane of `counts`."""
+    """Fills `radii`, and `splats` where the radius is not zero.
+
+    Each task counts its share into tiles, in its own zeroed plane of `counts`.
+    """
     for task in prange(len(counts)):
         _project_share(np.int64(task), gaussians, settings, splats, radii, counts)
 
@@ -164,6 +199,7 @@ def _differentiate(
     ids: Pointer,
     at: int,
     gradients: Parameters,
+    harmonics_ids: Pointer,
 ) -> tuple[Lanes, ...]:
     """Stores sixteen Gaussians' gradients, and returns their shares in that of the camera, laid out as it is packed."""
     shape = load_shape(gaussians, ids, at)
@@ -179,7 +215,7 @@ def _differentiate(
     one, minus_one = broadcast(1.0), broadcast(-1.0)
     offset = mix(mean, one, camera.centre, minus_one)
     d_base, d_offset = harmonics.shade_backward(
-        offset, settings.degree, d_colour, gaussians.harmonics, gradients.harmonics, ids, at
+        offset, settings.degree, d_colour, gaussians.harmonics, gradients.harmonics, ids, harmonics_ids, at
     )
 
     store_columns(gradients.means, ids, at, 0, add(apply_transposed(camera.rotation, d_position), d_offset))
@@ -217,27 +253,34 @@ def _report(sums: Pointer, screen: np.ndarray, index: int) -> None:
 @routine
 def _project_batch_backward(
     batch: int,
+    thread: int,
     gaussians: Parameters,
     settings: Settings,
     splats: np.ndarray,
+    radii: np.ndarray,
     sums: Sums,
     gradients: Parameters,
     screen: np.ndarray,
     d_camera: np.ndarray,
+    update: adam.Update,
 ) -> None:
     camera = geometry.unpack_camera(settings.camera)
-    ids, slots = stack_indices(_PADDED_BATCH), stack_indices(_PADDED_BATCH)
-    start = batch * _BATCH
-    size, touched = min(_BATCH, len(splats) - start), 0
-    for rows in gradients:
+    ids, slots, harmonics_ids = stack_indices(_PADDED_BATCH), stack_indices(_PADDED_BATCH), stack_indices(_PADDED_BATCH)
+    start = batch * BATCH
+    size, harmonics_start = min(BATCH, len(splats) - start), thread * BATCH if len(update.values) else start
+    for rows in gradients[:-1]:
         _clear(rows, start, size)
+    _clear(gradients.harmonics, harmonics_start, size)
     for plane in range(len(screen)):
-        for index in range(start, start + size):
-            row(screen, plane)[index] = 0
+        for index in range(size):
+            advance(row(screen, plane), start)[index] = 0
     if len(d_camera):
         _clear(d_camera, start, size)
-    for index in range(start, start + size):
-        ids[touched], slots[touched] = index, as_integers(row(splats, index))[layout.FIRST_SLOT]
+    seen, touched = binning.list_seen(splats, radii, start, size, ids), 0
+    for at in range(seen):
+        index = ids[touched] = ids[at]
+        slots[touched] = as_integers(row(splats, index))[layout.FIRST_SLOT]
+        _fetch(gaussians.harmonics, index, gaussians.harmonics.shape[1])
         if _gather(row(splats, index), slots[touched], sums, np.int64(0)):
             if sums.rows.shape[1] > LANES:
                 _gather(row(splats, index), slots[touched], sums, np.int64(LANES))
@@ -247,9 +290,15 @@ def _project_batch_backward(
     _pad(ids, touched)
     _pad(slots, touched)
     for at in range(0, touched, LANES):
-        camera_shares = _differentiate(gaussians, camera, settings, splats, sums.rows, slots, ids, at, gradients)
+        for lane in range(LANES):
+            harmonics_ids[at + lane] = ids[at + lane] - start + harmonics_start
+        shares = _differentiate(
+            gaussians, camera, settings, splats, sums.rows, slots, ids, at, gradients, harmonics_ids
+        )
         if len(d_camera):
-            store_columns(d_camera, ids, at, 0, camera_shares)
+            store_columns(d_camera, ids, at, 0, shares)
+    if len(update.values):
+        adam.update_range(update, start, start + size, row(gradients.harmonics, harmonics_start))
 
 
 @kernel
@@ -258,20 +307,25 @@ def project_backward(
     gaussians: Parameters,
     settings: Settings,
     splats: np.ndarray,
+    radii: np.ndarray,
     sums: Sums,
     gradients: Parameters,
     screen: np.ndarray,
     d_camera: np.ndarray,
+    update: adam.Update,
 ) -> None:
     """Fills `gradients`, `screen` and `d_camera`.
 
     The rows of `screen`, if it has them, get the gradients of the splats' x and y, their absolute forms, and the sums
     of their weights. `d_camera`, unless it is empty, gets each Gaussian's share in the gradient of the camera's
-    rotation, translation and centre.
+    rotation, translation and centre. Unless `update` is empty, each batch's harmonics are stepped while they are in
+    the cache, and their gradient needs only a batch of rows for each thread.
     """
     tickets = np.zeros(1, np.int64)
     for thread in prange(threads):
         batch = take_ticket(tickets, thread)
-        while batch * _BATCH < len(splats):
-            _project_batch_backward(batch, gaussians, settings, splats, sums, gradients, screen, d_camera)
+        while batch * BATCH < len(splats):
+            _project_batch_backward(
+                batch, np.int64(thread), gaussians, settings, splats, radii, sums, gradients, screen, d_camera, update
+            )
             batch = take_ticket(tickets, thread)

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.cpu import (  # noqa: F401  They register their parts.
+    adam,
     binning,
     blending,
     geometry,
@@ -58,7 +60,7 @@ def _draw(gaussians: Parameters, settings: Settings) -> _Frame:
         borrow("blocks", entries, dtype=np.uint16),
         np.empty(lists, np.int64),
     )
-    binning.fill(splats, counts, tiles)
+    binning.fill(splats, radii, counts, tiles)
 
     pixels = settings.width * settings.height
     depth = borrow("planes", planes, pixels, 1) if settings.with_depth else _NO_PLANES
@@ -85,10 +87,12 @@ class _Rasterise(torch.autograd.Function):
     """Ties a frame that has been drawn to the tensors it was drawn from."""
 
     @staticmethod
-    def forward(ctx: Context, frame: _Frame, info: Info, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Context, frame: _Frame, info: Info, optimizer: FusedAdam | None, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
         size = frame.settings.height, frame.settings.width
         images = tuple(torch.from_numpy(x.reshape(*x.shape[:-2], *size, x.shape[-1])) for x in frame.images)
-        ctx.frame, ctx.info = frame, info
+        ctx.frame, ctx.info, ctx.optimizer = frame, info, optimizer
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs, *images)  # so that autograd notices if they change in place
         return images
@@ -98,7 +102,7 @@ class _Rasterise(torch.autograd.Function):
         ctx: Context, d_colour: Tensor | None, d_alpha: Tensor | None, d_planes: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         frame, (world_to_camera, *parameters, colour, _, _) = ctx.frame, ctx.saved_tensors
-        threads, count, entries = use_threads(), len(frame.splats), len(frame.tiles.entries)
+        threads, entries = use_threads(), len(frame.tiles.entries)
         gradients = Images(
             array((torch.zeros_like(colour) if d_colour is None else d_colour).flatten(0, 1)),
             _NO_IMAGE if d_alpha is None else array(d_alpha.flatten(0, 1)),
@@ -109,22 +113,30 @@ class _Rasterise(torch.autograd.Function):
         sums.rows[0] = 0
         blending.blend_backward(threads, frame.splats, frame.tiles, frame.settings, frame.images, gradients, sums)
 
-        d_gaussians = Parameters(*(borrow(name, *rows.shape) for name, rows in frame.gaussians._asdict().items()))
-        moves_camera = ctx.needs_input_grad[2]
-        screen = borrow(
-            "screen", 0 if isinstance(frame.settings, SurfelSettings) else 4 + ("coverage" in ctx.info), count
-        )
-        shares = borrow("camera", count if moves_camera else 0, 15)
-        projection.project_backward(
-            threads, frame.gaussians, frame.settings, frame.splats, sums, d_gaussians, screen, shares
-        )
-        if len(screen):
-            _report(torch.from_numpy(screen), ctx.info)
-        ctx.frame = None
-        d_parameters = (
-            torch.from_numpy(rows.reshape(like.shape)) for rows, like in zip(d_gaussians, parameters, strict=True)
-        )
-        return None, None, _camera_gradient(world_to_camera, shares) if moves_camera else None, *d_parameters
+        return None, None, None, *_chain(ctx, threads, sums, world_to_camera, parameters)
+
+
+def _chain(
+    ctx: Context, threads: int, sums: Sums, world_to_camera: Tensor, parameters: list[Tensor]
+) -> list[Tensor | None]:
+    """From the tiles' sums to the gradients of the pose and of each parameter."""
+    frame, ctx.frame = ctx.frame, None
+    count, moves_camera = len(frame.splats), ctx.needs_input_grad[3]
+    steps_harmonics = ctx.optimizer is not None
+    shapes = {name: rows.shape for name, rows in frame.gaussians._asdict().items()}
+    if steps_harmonics:
+        shapes["harmonics"] = threads * layout.BATCH, shapes["harmonics"][1]
+    gradients = Parameters(*(borrow(name, *shape) for name, shape in shapes.items()))
+    screen = borrow("screen", 0 if isinstance(frame.settings, SurfelSettings) else 4 + ("coverage" in ctx.info), count)
+    shares = borrow("camera", count if moves_camera else 0, 15)
+    update = ctx.optimizer.begin_step(ctx.optimizer.parameter) if steps_harmonics else adam.NO_UPDATE
+    inputs = frame.gaussians, frame.settings, frame.splats, frame.radii, sums
+    projection.project_backward(threads, *inputs, gradients, screen, shares, update)
+    if len(screen):
+        _report(torch.from_numpy(screen), ctx.info)
+    pairs = zip(gradients[:-1] if steps_harmonics else gradients, parameters, strict=False)
+    results = [torch.from_numpy(rows.reshape(like.shape)) for rows, like in pairs]
+    return [_camera_gradient(world_to_camera, shares) if moves_camera else None, *results, *[None] * steps_harmonics]
 
 
 def _render(gaussians: Gaussians, request: Request, kind: type[Settings]) -> tuple[Tensor, Tensor, Tensor, Info]:
@@ -134,9 +146,8 @@ def _render(gaussians: Gaussians, request: Request, kind: type[Settings]) -> tup
     tensors = tuple(vars(gaussians).values())
     camera = geometry.pack_camera(request)
     background = array(request.background.float()).reshape(3)
-    frame = _draw(
-        _parameters(tensors), kind(camera, *size, background, degree, request.antialiased, request.with_depth)
-    )
+    options = request.antialiased, request.with_depth, request.with_coverage, request.absgrad
+    frame = _draw(_parameters(tensors), kind(camera, *size, background, degree, *options))
 
     is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (world_to_camera, *tensors))
     first = layout.LOW_PASS_X if kind is SurfelSettings else layout.X
@@ -151,7 +162,10 @@ def _render(gaussians: Gaussians, request: Request, kind: type[Settings]) -> tup
     }
     if request.with_coverage:
         info["coverage"] = torch.zeros(1, len(frame.splats))
-    colour, alpha, planes = _Rasterise.apply(frame, info, world_to_camera, *tensors)
+    optimizer = request.harmonics_optimizer
+    if optimizer and not (optimizer.has_own_kernel and optimizer.parameter is gaussians.harmonics):
+        optimizer = None
+    colour, alpha, planes = _Rasterise.apply(frame, info, optimizer, world_to_camera, *tensors)
     return colour, alpha, planes, info
 
 

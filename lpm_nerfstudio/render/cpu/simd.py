@@ -166,13 +166,22 @@ def lane_numbers(_: TypingContext) -> Intrinsic:
     return floats(), _lower(lambda _: _FLOATS([float(lane) for lane in range(LANES)]))
 
 
+def pick(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, chosen: tuple[int, int], unit: int) -> ir.Value:
+    """Of every four units (single lanes, or fours), two from the first vector and the same two from the second.
+
+    Every instruction set has a cheap shuffle of this form.
+    """
+    places = [lane // unit % 4 for lane in range(LANES)]
+    lanes = [lane + (chosen[place % 2] - place) * unit + place // 2 * LANES for lane, place in enumerate(places)]
+    return shuffle(builder, first, second, lanes)
+
+
 def _fold(builder: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
     """Adds neighbouring lanes of neighbouring vectors until lane i holds the total of vector i."""
     level = [*vectors, *[_FLOATS(None)] * (LANES - len(vectors))]
-    even, odd = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
-    while len(level) > 1:
+    for unit in 1, 1, 4, 4:
         pairs = zip(level[::2], level[1::2], strict=True)
-        level = [builder.fadd(shuffle(builder, *pair, even), shuffle(builder, *pair, odd)) for pair in pairs]
+        level = [builder.fadd(pick(builder, *two, (0, 2), unit), pick(builder, *two, (1, 3), unit)) for two in pairs]
     return level[0]
 
 

@@ -39,8 +39,7 @@ def _blend_surfel(settings: SurfelSettings, splat: Pointer, blocks: int, state: 
     colour = triple(splat, layout.RED)
     while blocks:
         blocks, at, x, y = next_block(blocks, state)
-        alpha, transmittance = cover(splat[layout.LOG_OPACITY] - layout.CONIC_TO_Q * _meet(splat, x, y)[0], state, at)
-        weight = alpha * transmittance
+        alpha, weight, _ = cover(splat[layout.LOG_OPACITY] - layout.CONIC_TO_Q * _meet(splat, x, y)[0], state, at)
         paint(colour, weight, state, at)
         if settings.with_depth:
             ex, ey = _offset(splat, layout.CENTRE_X, x, y)
@@ -49,7 +48,7 @@ def _blend_surfel(settings: SurfelSettings, splat: Pointer, blocks: int, state: 
                 state[at + _NORMAL_X + axis] += weight * splat[layout.NORMAL + axis]
             state[at + _NEARNESS] += weight * nearness
             state[at + _SQUARED] += weight * nearness * nearness
-            state[at + _MEDIAN] = where((alpha > 0.0) & (transmittance > 0.5), nearness, state[at + _MEDIAN])
+            state[at + _MEDIAN] = where(weight > 0.5 * alpha, nearness, state[at + _MEDIAN])
 
 
 @blending.unblend_splat.register(SurfelSettings)
@@ -63,8 +62,8 @@ def _unblend_surfel(
     while blocks:
         blocks, at, x, y = next_block(blocks, state)
         rho, is_met, tx, ty, factor = _meet(splat, x, y)
-        alpha, transmittance = cover(splat[layout.LOG_OPACITY] - layout.CONIC_TO_Q * rho, state, at)
-        weight, d_pixel = alpha * transmittance, colour_in(state, at)
+        covered = cover(splat[layout.LOG_OPACITY] - layout.CONIC_TO_Q * rho, state, at)
+        weight, d_pixel = covered[1], colour_in(state, at)
         own, d_colour = dot(colour, d_pixel), add(d_colour, scale(d_pixel, weight))
         if with_depth:
             ex, ey = _offset(splat, layout.CENTRE_X, x, y)
@@ -79,7 +78,7 @@ def _unblend_surfel(
                 add(d_normal, scale(of_normal, weight)),
                 add(d_nearness, (pull, pull * ex, pull * ey)),
             )
-        v = log_alpha_gradient(alpha, weight, own, state, at)
+        v = log_alpha_gradient(covered, own, state, at)
         factor, on_screen = where(is_met, factor, 0.0), where(is_met, 0.0, v)
         of_p, of_k = v * factor * factor, v * factor * rho
         px, py = of_p * tx, of_p * ty

@@ -13,7 +13,7 @@ from lpm_nerfstudio.render.cpu.geometry import CameraLanes, Quaternion
 from lpm_nerfstudio.render.cpu.jit import inline
 from lpm_nerfstudio.render.cpu.layout import Parameters, SurfelSettings
 from lpm_nerfstudio.render.cpu.memory import Pointer, load_columns, store_columns
-from lpm_nerfstudio.render.cpu.projection import Shape, load_shape, tile_span
+from lpm_nerfstudio.render.cpu.projection import Shape, falloff, load_shape, tile_span
 from lpm_nerfstudio.render.cpu.simd import (
     LANES,
     Lanes,
@@ -103,6 +103,14 @@ def _slopes(camera: CameraLanes, disc: Disc) -> tuple[Lanes, Lanes]:
     return disc.axes[2][0] / (camera.fx * disc.facing), disc.axes[2][1] / (camera.fy * disc.facing)
 
 
+@projection.may_be_seen.register(SurfelSettings)
+def _all_may_be_seen(
+    settings: SurfelSettings, gaussians: Parameters, camera: CameraLanes, ids: Pointer, at: int
+) -> int:
+    """A surfel is drawn in true perspective, so its size on screen has no simple bound."""
+    return -1
+
+
 @projection.place.register(SurfelSettings)
 def _place(
     settings: SurfelSettings, gaussians: Parameters, camera: CameraLanes, ids: Pointer, at: int, splats: np.ndarray
@@ -119,8 +127,8 @@ def _place(
     left, columns = tile_span(x + dx, sqrt(xx), box_x, radius, camera.width)
     top, rows = tile_span(y + dy, sqrt(yy), box_y, radius, camera.height)
     rows = where((radius > 0.0) & (opacity >= layout.MIN_ALPHA) & (columns > 0.0), rows, 0.0)
-    qxx, qxy, qyy = scale((yy, -xy, xx), headroom / (xx * yy - xy * xy))
-    splat = x + dx, y + dy, qxx, qxy, qyy, log_opacity, disc.centre[2], radius, left, top, columns, rows
+    qx, shear, qy = falloff(xy, yy, xx * yy - xy * xy, headroom)
+    splat = x + dx, y + dy, qx, shear, qy, log_opacity, disc.centre[2], radius, left, top, columns, rows
     store_columns(splats, ids, at, 0, splat)
 
     (of_x, of_y, k), (slope_x, slope_y) = _inverse(disc), _slopes(camera, disc)
