@@ -1,13 +1,16 @@
 """The viewer and its LPM panel during `ns-train`."""
 
+import copy
 import json
 import re
 
 import numpy as np
 import pycolmap
-from viewer_page import choose, number_after, share_near, share_of_wood, viewer, viewport, wait_until
+from PIL import Image
+from viewer_page import choose, control, number_after, share_near, share_of_wood, viewer, viewport, visiting, wait_until
 
 from lpm_nerfstudio.demo.scene import write_scene
+from lpm_nerfstudio.plugin.methods import splatfacto_lpm
 
 NAME = "{1+1} <b>*bold* ![x](y) &amp; "
 VIRIDIS_ZERO = (68, 1, 84)
@@ -47,6 +50,13 @@ def test_the_live_viewer_draws_training_and_its_zones(page, tmp_path):
         wait_until(lambda: number_after(page, "Step:") > 100)
         wait_until(lambda: np.abs((shown := picture()) - seeds).mean() > 5 and share_of_wood(shown) > 0.03)
 
+        for speed, resolution in ("Slow", "1024"), ("Mid", "512"), ("Fast", "256"):
+            page.get_by_role("button", name=speed).click()
+            wait_until(lambda wanted=resolution: control(page, "Max res").input_value() == wanted)
+        control(page, "Train Util").fill("0.5")
+        page.get_by_label("Photographs").click()
+        page.get_by_text("Corrected 0 of 10 training views").wait_for()
+
         assert number_after(page, "Gaussians:") == 0  # a closed panel is sent nothing
         page.get_by_label("Show zones").check()
         wait_until(lambda: number_after(page, "Last round:") > 0)
@@ -71,3 +81,21 @@ def test_the_live_viewer_draws_training_and_its_zones(page, tmp_path):
         assert share_near(picture(), VIRIDIS_ZERO) < 0.02
         choose(page, "Output type", "gaussian_density")
         wait_until(lambda: share_near(picture(), VIRIDIS_ZERO) > 0.1)
+
+
+def test_a_run_says_that_it_is_over_and_shows_what_it_corrected(page, tmp_path):
+    scene = write_scene(tmp_path / "scene", views=12, width=64, height=48, points=600, supersampling=1)
+    Image.open(scene / "images/00003.png").point(lambda level: 0.4 * level).save(scene / "images/00003.png")
+    config = copy.deepcopy(splatfacto_lpm.config)
+    config.data = config.pipeline.datamanager.data = scene
+    config.output_dir, config.max_num_iterations, config.viewer.quit_on_train_completion = tmp_path, 100, True
+    config.save_config()
+    trainer = config.setup()
+    trainer.setup()
+    with visiting(page, trainer.viewer_state.viser_server.get_port()):
+        page.get_by_label("Photographs").click()
+        trainer.train()
+        for text in "Training has finished", "Step: 100 (finished)", re.compile(r"00003.png: [\d.]+ stops darker"):
+            page.get_by_text(text).wait_for()
+        for text in "Pause Training", "Pause LPM", "Train Speed":
+            page.get_by_text(text).wait_for(state="hidden")

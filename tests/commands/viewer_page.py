@@ -10,7 +10,11 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image
 
-PATIENCE = 300  # seconds: enough to compile the kernels on a busy machine
+PATIENCE = 40  # seconds: enough to compile the kernels on a busy machine
+FEW_FRAMES = """
+    window.requestAnimationFrame = callback => setTimeout(() => callback(performance.now()), 150);
+    window.cancelAnimationFrame = clearTimeout;
+"""  # The page draws without pause, and in software.
 
 
 @contextmanager
@@ -30,21 +34,28 @@ def viewer(page, command, log):
             with socket.socket() as client:
                 return client.connect_ex(("127.0.0.1", port)) == 0
 
-        errors = []
-        page.on("console", lambda message: is_our_error(message) and errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(error.message))
         try:
             wait_until(listening)
-            page.goto(f"http://127.0.0.1:{port}")
-            page.get_by_text(re.compile(r"Resolution: [1-9]")).wait_for()
-            assert page.locator(".tabler-icon-share").count() == 1
-            assert page.locator(".tabler-icon-share").is_hidden()
-            yield
-            assert errors == [], errors
+            with visiting(page, port):
+                yield
             assert run.poll() is None, log.read_text()
         finally:
             run.kill()
     assert "Traceback" not in log.read_text()
+
+
+@contextmanager
+def visiting(page, port):
+    errors = []
+    page.on("console", lambda message: is_our_error(message) and errors.append(message.text))
+    page.on("pageerror", lambda error: errors.append(error.message))
+    page.add_init_script(FEW_FRAMES)
+    page.goto(f"http://127.0.0.1:{port}")
+    page.get_by_text(re.compile(r"Resolution: [1-9]")).wait_for()
+    assert page.locator(".tabler-icon-share").count() == 1
+    assert page.locator(".tabler-icon-share").is_hidden()
+    yield
+    assert errors == [], errors
 
 
 def is_our_error(message):
@@ -57,7 +68,7 @@ def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, f"{condition.__name__} never came true"
-        time.sleep(0.2)
+        time.sleep(0.05)
 
 
 def viewport(page, keep_as):
@@ -68,7 +79,9 @@ def viewport(page, keep_as):
 
 def control(page, label):
     """The input in the panel's row that has this label."""
-    return page.locator(f"xpath=//label[normalize-space()='{label}']/ancestor::div[.//input][1]//input").first
+    return page.locator(
+        f"xpath=//label[normalize-space()='{label}']/ancestor::div[.//input][1]//input[not(@type='hidden')]"
+    ).first
 
 
 def choose(page, label, option):

@@ -13,6 +13,7 @@ from viser import ClientHandle, GuiEvent, SceneNodePointerEvent
 
 from lpm_nerfstudio.density.lpm import Round
 from lpm_nerfstudio.errors import UserError
+from lpm_nerfstudio.photographs.findings import most_notable
 from lpm_nerfstudio.plugin.cameras import Pinhole
 from lpm_nerfstudio.plugin.pictures import embedded
 from lpm_nerfstudio.plugin.viewer import outputs
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from lpm_nerfstudio.plugin.viewer.viewer import LpmViewer
 
 _ALL = "All"
-_MOST_LISTED = 12
+_MOST_LISTED, _MOST_PHOTOGRAPHS = 12, 40
 _SECONDS_BETWEEN_UPDATES = 1.0
 
 
@@ -32,11 +33,11 @@ def as_text(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9 ]", lambda found: f"&#{ord(found[0])};", text)
 
 
-class ZonePanel:
+class LpmPanel:
     def __init__(self, viewer: "LpmViewer") -> None:
         self._viewer, self._pipeline, self._model = viewer, viewer.pipeline, viewer.pipeline.model
         self._tracer, self._markers = Tracer(viewer.pipeline), ZoneMarkers(viewer.viser_server, self._on_marker)
-        self._lock, self._is_open = threading.RLock(), threading.Event()
+        self._lock = threading.RLock()
         self._drawn: Round | None = None
         self._listed: list[int] = []
         self._crop = viewer.crop_box
@@ -55,8 +56,11 @@ class ZonePanel:
             trace = gui.add_button("Trace now", hint="Find the zones of the scene as it is. This changes nothing.")
             self._choice = gui.add_dropdown("Zone", [_ALL], hint="The worst come first.")
             self._details = illustrated("")
+            hint = "What training allows for in each photograph: exposure, passers-by, blur and an inexact pose."
+            self._show_findings, self._findings = gui.add_checkbox("Photographs", False, hint=hint), illustrated("")
         self._contents = self._counts, scale, trace, self._choice, self._details
         self._show.on_update(lambda _: self._on_show())
+        self._show_findings.on_update(lambda _: self._update_findings())
         self._pause.on_update(lambda _: self._on_pause())
         trace.on_click(lambda _: self._trace())
         self._choice.on_update(self._on_choice)
@@ -97,10 +101,8 @@ class ZonePanel:
                 control.visible = self._show.value
             self._deselect()
             if self._show.value:
-                self._is_open.set()
                 self._trace() if self._tracer.latest is None else self._update()
             else:
-                self._is_open.clear()
                 self._markers.clear()
 
     def _on_pause(self) -> None:
@@ -109,15 +111,31 @@ class ZonePanel:
             print(f"LPM was {'paused' if lpm.is_paused else 'resumed'} in the viewer at step {self._model.step:,}.")
 
     def _follow_training(self) -> None:
-        while self._is_open.wait():
+        while True:
+            time.sleep(_SECONDS_BETWEEN_UPDATES)
             if self._viewer.viser_server.get_clients():
                 self._update()
-            time.sleep(_SECONDS_BETWEEN_UPDATES)
+                self._update_findings()
+
+    def _update_findings(self) -> None:
+        text = self._describe_photographs() if self._show_findings.value else ""
+        if text != self._findings.content:
+            self._findings.content = text
+
+    def _describe_photographs(self) -> str:
+        findings = dict(enumerate(self._pipeline.findings()))
+        notable = most_notable(findings)
+        lines = [f"Corrected {len(notable):,} of {len(findings):,} training views."]
+        for view in notable[:_MOST_PHOTOGRAPHS]:
+            lines.append(as_text(f"{self._file_name(view)}: {', '.join(findings[view].remarks)}"))
+        if len(notable) > _MOST_PHOTOGRAPHS:
+            lines.append("The report lists the rest.")
+        return "\n\n".join(lines)
 
     def _update(self) -> None:
         """Needs no turn between steps: a round never changes once it is made."""
         with self._lock:
-            if not self._is_open.is_set():
+            if not self._show.value:
                 return
             latest = self._tracer.latest
             if (counts := self._describe(latest)) != self._counts.content:

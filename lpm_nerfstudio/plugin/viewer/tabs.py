@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import viser
-from nerfstudio.viewer.export_panel import get_crop_string
 from viser import GuiEvent, ViserServer
 
 from lpm_nerfstudio.plugin.compat import StockRenderTab, ViewerControls
@@ -18,6 +17,7 @@ _SAVED_AS = {
     "Spline tension": "smoothness_value",
     "FPS": "fps",
 }
+_FORMATS = ".ply", ".spz", ".sog", ".glb", ".html"
 _FILE_NAME = re.compile(r'[^/\\:*?"<>|\x00-\x1f]{1,200}')
 
 
@@ -26,14 +26,14 @@ class RenderTab(StockRenderTab):
 
     def __init__(self, server: ViserServer, controls: ViewerControls, config_path: Path, run: Path) -> None:
         super().__init__(server, config_path, run, controls)
-        self._controls, self._config_path, self._run = controls, config_path, run
+        self._controls, self._config_path, self._run = controls, config_path.absolute(), run.absolute()
         self._name = self.inputs["Render name"]
         self._name.on_update(self._on_name)
         self.generate_button.on_click(self._generate)
 
     @property
     def _file(self) -> Path:
-        return (self._run / "camera_paths" / f"{self._name.value}.json").absolute()
+        return self._run / "camera_paths" / f"{self._name.value}.json"
 
     def _on_name(self, event: GuiEvent) -> None:
         """Load Path sets the name when it has read the keyframes. It reads nothing else."""
@@ -65,15 +65,30 @@ class RenderTab(StockRenderTab):
 
 
 class ExportTab:
+    """Offers `ns-lpm export`, with the crop that the viewer shows."""
+
     def __init__(self, server: ViserServer, controls: ViewerControls, config_path: Path) -> None:
-        self._controls, self._config_path = controls, config_path
-        self._output = server.gui.add_text("Output Directory", "exports/splat/")
-        server.gui.add_button("Generate Command", icon=viser.Icon.TERMINAL_2).on_click(self._generate)
+        self._controls, self._config_path, gui = controls, config_path, server.gui
+        gui.add_markdown("<small>To crop the export, turn on Crop Viewport in the Control tab.</small>")
+        self._format = gui.add_dropdown("Format", _FORMATS, hint=".html is a page that needs no other file.")
+        self._clean = gui.add_checkbox("Remove floaters", True)
+        self._megabytes = gui.add_number("Max MB", 0.0, min=0.0, step=0.1, hint="0 sets no limit.")
+        self._folder = gui.add_text("Output Directory", "exports")
+        gui.add_button("Generate Command", icon=viser.Icon.TERMINAL_2).on_click(self._generate)
 
     def _generate(self, event: GuiEvent) -> None:
-        words = ["--load-config", self._config_path, "--output-dir", self._output.value]
-        words += get_crop_string(self._controls.crop_obb, self._controls.crop_viewport).split()
-        _show(event, "Export", "To export the scene, run:", command_line(["ns-export", "gaussian-splat", *words]))
+        output = Path(self._folder.value, f"splat{self._format.value}")
+        words = ["ns-lpm", "export", "--load-config", self._config_path.absolute(), "--output-path", output]
+        if self._controls.crop_viewport:
+            for name, vector in zip(("center", "rotation", "scale"), self._controls.crop_box, strict=True):
+                words += [f"--obb-{name}", *(f"{value:.6f}" for value in vector)]
+            if output.suffix == ".html":
+                words += ["--background-color", "#" + bytes(self._controls.background_color).hex()]
+        if self._clean.value:
+            words.append("--clean")
+        if self._megabytes.value > 0:
+            words += ["--max-megabytes", f"{self._megabytes.value:g}"]
+        _show(event, "Export", "To export the scene, run:", command_line(words))
 
 
 def _show(event: GuiEvent, title: str, message: str, code: str = "") -> None:

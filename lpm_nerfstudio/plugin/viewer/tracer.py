@@ -13,8 +13,6 @@ from lpm_nerfstudio.views import Matches
 from lpm_nerfstudio.zones.error_maps import ErrorMaps, error_map
 from lpm_nerfstudio.zones.zones import Zones, find_zones
 
-_MOST_VIEWS = 16
-
 
 def worst_zones(zones: Zones) -> list[int]:
     """By the error summed over the region, so that one noisy patch does not come first."""
@@ -35,37 +33,41 @@ class Tracer:
         return self._requested if trained is self._superseded else trained
 
     @torch.no_grad()
-    def trace(self) -> None:
+    def trace(self, most_views: int = 16) -> Zones:
         """Finds zones in views spread over the capture, and repairs none. Training must be between steps."""
-        if problem := getattr(self._pipeline.datamanager.train_dataset, "problem", None):
-            raise UserError(f"{problem} If the capture has moved, put LPM_DATA=/its/new/path before the command.")
-        device, views = self._pipeline.device, self._pipeline.training_views()
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):  # Building a matcher draws.
-            matches = self._matches
+        matches, views = self.matches, self._pipeline.training_views()
         matched = torch.cat(groups_to_match(views.to("cpu")))
-        searched = matched[torch.linspace(0, len(matched) - 1, min(len(matched), _MOST_VIEWS)).round().long()].tolist()
+        searched = matched[torch.linspace(0, len(matched) - 1, min(len(matched), most_views)).round().long()].tolist()
         zones = find_zones(ErrorMaps.stack([self._error_map(view) for view in searched]), matches, views)
         nowhere = torch.empty(0, 3)
         self._requested, self._superseded = Round(zones, nowhere, nowhere, nowhere, nowhere), self._strategy.last_round
+        return zones
 
     @cached_property
-    def _matches(self) -> Matches:
+    def matches(self) -> Matches:
+        """Training's own, or else those that it would have used."""
+        data, device = self._pipeline.datamanager, self._pipeline.device
+        if problem := getattr(data.train_dataset, "problem", None):
+            raise UserError(f"{problem} If the capture has moved, put LPM_DATA=/its/new/path before the command.")
         if self._strategy.lpm is not None:
             return self._strategy.lpm.matches
-        return self._pipeline.datamanager.match_training_views().to(self._pipeline.device)
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):  # Building a matcher draws.
+            return data.match_training_views().to(device)
 
     def _error_map(self, view: int) -> dict:
         pipeline, settings = self._pipeline, self._pipeline.model.config.lpm
         pinhole, outputs = pipeline.training_pinhole(view), pipeline.render_training_view(view)
         item = pipeline.datamanager.cached_train[view]
         photograph = as_floats(item["image"].to(pipeline.device))
+        mask = as_floats(item["mask"].to(pipeline.device)) if "mask" in item else None
+        rendered, photograph, mask = pipeline.model.corrections.correct(view, outputs["rgb"], photograph, mask)
         return error_map(
             view,
             pinhole.world_to_camera,
             pinhole.intrinsics,
-            outputs["rgb"],
+            rendered,
             pipeline.model.composite_with_background(photograph, outputs["background"]),
-            as_floats(item["mask"].to(pipeline.device)) if "mask" in item else None,
+            mask,
             quantile=settings.error_quantile,
             share=settings.patch_share,
         )

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -21,10 +21,10 @@ from lpm_nerfstudio.plugin.cameras import Pinhole
 from lpm_nerfstudio.plugin.compat import HookedViewer
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.viewer.markers import CropOutline, set_pose, subject_pose
-from lpm_nerfstudio.plugin.viewer.panel import ZonePanel
+from lpm_nerfstudio.plugin.viewer.panel import LpmPanel
 from lpm_nerfstudio.plugin.viewer.tabs import ExportTab, RenderTab
 from lpm_nerfstudio.render.types import Gaussians
-from lpm_nerfstudio.subject import Box, find_subject, scene_box
+from lpm_nerfstudio.subject import Box, Point, find_subject, scene_box
 
 if TYPE_CHECKING:
     from lpm_nerfstudio.plugin.trainer import LpmTrainer
@@ -66,8 +66,8 @@ class LpmViewer(HookedViewer):
         self.is_training = trainer is not None
         self._subject, self._views = _subject_of(pipeline), pipeline.training_views()
         super().__init__(config, log_filename, datapath, pipeline, trainer, train_lock or threading.Lock(), share)
-        self._outline, self._panel = CropOutline(self.viser_server), ZonePanel(self)
-        self.control_panel.crop_box = astuple(self._subject)
+        self._outline, self._panel = CropOutline(self.viser_server), LpmPanel(self)
+        self.control_panel.crop_box = self._subject_crop
         self.control_panel.update_control_panel()  # hides the crop handle, which nerfstudio leaves in the scene
         if trainer is None:
             self._hide_training_controls()
@@ -76,6 +76,10 @@ class LpmViewer(HookedViewer):
     @property
     def crop_box(self) -> Box | None:
         return Box(*self.control_panel.crop_box) if self.control_panel.crop_viewport else None
+
+    @property
+    def _subject_crop(self) -> tuple[Point, Point, Point]:
+        return self._subject.centre, self._subject.rotation, self._subject.size
 
     def handle_new_client(self, client: ClientHandle) -> None:
         set_pose(client, subject_pose(self._subject, self._views, client.camera.fov))
@@ -122,10 +126,10 @@ class LpmViewer(HookedViewer):
             return
         self.is_training = False
         self._hide_training_controls()
-        was_untouched = self.crop_box is None and self.control_panel.crop_box == astuple(self._subject)
+        was_untouched = self.crop_box is None and self.control_panel.crop_box == self._subject_crop
         self._subject = _subject_of(self.pipeline)
         if was_untouched:
-            self.control_panel.crop_box = astuple(self._subject)
+            self.control_panel.crop_box = self._subject_crop
         self.update_step(self.pipeline.model.step)
         self.rerender()
         # Unlike the panel, a notification stays on the page when the process has ended.
