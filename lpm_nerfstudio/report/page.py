@@ -1,20 +1,12 @@
 """Lays the runs out as one page."""
 
-import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lpm_nerfstudio.plugin.pictures import embedded
-from lpm_nerfstudio.report import coverage, pictures, places
-from lpm_nerfstudio.report.chapter import Chapter
-from lpm_nerfstudio.report.curves import History, plot_curves, run_colour
-from lpm_nerfstudio.report.survey import Comparison
-
-_LONGEST_SIDE = 1280
-_FULL_SIZE_SLIDES = 24
-"""With more held-out views than this their pictures shrink, so that the file stops growing."""
+from lpm_nerfstudio.report import figures, places, survey
+from lpm_nerfstudio.report.verdict import Evidence
 
 
 @dataclass(frozen=True)
@@ -27,26 +19,25 @@ class Slide:
     rendered: str
     errors: str
 
-    @staticmethod
-    def of(name: str, scores: dict[str, float], view: Comparison, among: int) -> "Slide":
-        side = round(_LONGEST_SIDE * min(1, math.sqrt(_FULL_SIZE_SLIDES / among)))
-        images = view.photograph, view.rendered, pictures.heat_map(view.errors)
-        return Slide(name, scores, *(embedded(image, side) for image in images))
-
 
 @dataclass(frozen=True)
 class Entry:
-    """One run."""
+    """One run. Its pictures are data URIs."""
 
     label: str
-    steps: int
-    gaussians: int
     scores: dict[str, float]
     is_held_out: bool
     """Whether the scored views were kept from training."""
-    history: History
+    history: figures.History
     slides: list[Slide]
-    chapter: Chapter
+    evidence: Evidence
+    names: list[str]
+    """Of the training views."""
+    map: str
+    marks: dict[int, str]
+    notable: dict[int, str | None]
+    """The training views with something to remark on, the worst first and with a picture."""
+    places: list[tuple[places.Place, list[str]]]
 
 
 def render_page(entries: list[Entry]) -> bytes:
@@ -59,13 +50,13 @@ def render_page(entries: list[Entry]) -> bytes:
     )
     page = environment.get_template("report.html").render(
         runs=entries,
-        colour=run_colour,
-        curves=plot_curves([entry.history for entry in entries]),
+        colour=figures.run_colour,
+        curves=figures.plot_curves([entry.history for entry in entries]),
         rows=_side_by_side(entries),
-        heat_scale=pictures.heat_scale(),
-        full_error=pictures.FULL_ERROR,
-        enough_cameras=coverage.ENOUGH_CAMERAS,
-        same_side=coverage.SAME_SIDE,
+        heat_scale=figures.heat_scale(),
+        full_error=figures.FULL_ERROR,
+        enough_cameras=survey.ENOUGH_CAMERAS,
+        same_side=survey.SAME_SIDE,
         wrong_above=places.WRONG_ABOVE,
     )
     return page.encode(errors="replace")  # A file's name need not be Unicode.

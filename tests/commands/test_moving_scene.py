@@ -21,7 +21,7 @@ from viewer_page import control, viewer, viewport, wait_until
 
 from lpm_nerfstudio.plugin.methods import splatfacto_lpm, splatfacto_lpm_spacetime
 from lpm_nerfstudio.plugin.stored_run import StoredRun
-from lpm_nerfstudio.report.motion import moving_pixels, moving_scores
+from measure_motion import moving_pixels, moving_scores
 
 
 def train(capture, output, steps, method=splatfacto_lpm_spacetime, **settings):
@@ -137,5 +137,5 @@ def test_the_viewers_slider_moves_the_ball(orphan, page, tmp_path):
         return ball.mean(0)[1] if len(ball) > 100 else math.nan
 
     with viewer(page, ["ns-viewer", "--load-config", orphan], tmp_path / "viewer.log"):
-        slider = control(page, "Time").locator("xpath=following::input[not(@type='hidden')]").first
+        slider = control(page, "Time")
         wait_until(lambda: column_at("0") + 50 < column_at("1"))

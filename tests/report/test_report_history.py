@@ -1,6 +1,6 @@
 """The curves of a run that was resumed, or that is still going."""
 
-from lpm_nerfstudio.report.curves import read_history
+from lpm_nerfstudio.report.figures import read_history
 
 
 def test_repeated_steps_count_once_and_an_unfinished_line_not_at_all(tmp_path):
