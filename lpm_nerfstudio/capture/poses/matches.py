@@ -152,3 +152,8 @@ def groups_of(count: int, pairs: Iterable[Pair]) -> np.ndarray:
 
 def with_enough(matches: Iterable[tuple[Pair, np.ndarray]]) -> Matches:
     return {pair: rows for pair, rows in matches if len(rows) >= FEWEST_INLIERS}
+
+
+def merged(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """With those of the `others` whose keypoints are still free."""
+    return np.vstack([rows, others[~np.isin(others[:, 0], rows[:, 0]) & ~np.isin(others[:, 1], rows[:, 1])]])

@@ -41,13 +41,17 @@ class Retrieval:
         for block in torch.tensor(list(rows), dtype=torch.long).split(_ROWS_AT_ONCE):
             rankings = (self._summaries[block] @ self._summaries.T).argsort(dim=1, descending=True, stable=True)
             for i, ranking in zip(block.tolist(), rankings.numpy(), strict=True):
-                pairs.update(new_pairs(i, ranking[groups[ranking] != groups[i]], count, tried))
+                pairs.update(_new_pairs(i, ranking[groups[ranking] != groups[i]], count, tried))
         return pairs
 
 
-def new_pairs(index: int, partners: Iterable[int], count: int, tried: Collection[Pair]) -> Iterable[Pair]:
+def pair_of(one: int, other: int) -> Pair:
+    return min(one, other), max(one, other)
+
+
+def _new_pairs(index: int, partners: Iterable[int], count: int, tried: Collection[Pair]) -> Iterable[Pair]:
     """The first `count` that have not been tried."""
-    pairs = ((min(index, int(other)), max(index, int(other))) for other in partners)
+    pairs = (pair_of(index, int(other)) for other in partners)
     return islice((pair for pair in pairs if pair not in tried), count)
 
 

@@ -16,16 +16,18 @@ from lpm_nerfstudio.capture.poses import mapping
 from lpm_nerfstudio.capture.poses.checks import check_motion, fault_of
 from lpm_nerfstudio.capture.poses.features import Keypoints, find_keypoints, guess_cameras, keypoints_of
 from lpm_nerfstudio.capture.poses.folds import TOLERANCE, misplaced
+from lpm_nerfstudio.capture.poses.localising import matches_to_points
 from lpm_nerfstudio.capture.poses.matches import (
     Matches,
     epipolar_errors,
     groups_of,
     match,
+    merged,
     verified,
     with_enough,
     without_repeats,
 )
-from lpm_nerfstudio.capture.poses.pairs import Pair, Retrieval
+from lpm_nerfstudio.capture.poses.pairs import Pair, Retrieval, pair_of
 from lpm_nerfstudio.capture.progress import in_parallel
 from lpm_nerfstudio.capture.scene import Photograph
 from lpm_nerfstudio.errors import UserError
@@ -35,6 +37,8 @@ FEW = 24
 MORE_ALIKE, NEAREST = 6, 3
 """Further pairs: for a photograph that is not linked or placed, and for one that is placed."""
 BRIDGING_ROUNDS = 3
+MOST_PARTNERS = 10
+"""A photograph that is not placed is matched with the points of so many that are."""
 WEAK, MOST_WEAK = 100, 6
 """A photograph with fewer matches than this in its best pair gets more keypoints, but only so many do."""
 ENOUGH_PLACED = 0.95
@@ -61,26 +65,22 @@ class ViewGraph:
         for _ in range(BRIDGING_ROUNDS):
             groups = groups_of(len(images), self.distinct)
             self.bridge(np.flatnonzero(groups != np.bincount(groups).argmax()), groups)
-        self._strengthen()
 
-    def _strengthen(self) -> None:
-        """Looks more closely at the few photographs that hang by a thread, and at those that they hang on."""
-        partners: list[list[tuple[int, int, int]]] = [[] for _ in self.images]
-        for (i, j), rows in self.alike.items():
-            for one, other in (i, j), (j, i):
-                partners[one].append((len(self.distinct.get((i, j), ())), len(rows), other))
-        best = [sorted(each, reverse=True)[:2] for each in partners]
-        weak = sorted((two[0][0], i) for i, two in enumerate(best) if two and two[0][0] < WEAK)[::-1][:MOST_WEAK]
-        pairs: set[Pair] = set()
-        for _, i in weak:
-            near = {i, *(other for *_, other in best[i])}
-            pairs |= {(min(j, k), max(j, k)) for j in near for *_, k in best[j]}
+    def strengthen(self) -> bool:
+        """Looks more closely at the few photographs that hang by a thread, and at those that they hang on.
+        False if there is nothing more to see."""
+        everyone = range(len(self.images))
+        best = {i: others[:2] for i, others in self.partners(everyone, everyone).items() if others}
+        strengths = [(len(self.distinct.get(pair_of(i, two[0]), ())), i) for i, two in best.items()]
+        weak = sorted((each for each in strengths if each[0] < WEAK), reverse=True)[:MOST_WEAK]
+        pairs = {pair_of(j, k) for _, i in weak for j in (i, *best[i]) for k in best[j]}
         denser = {i: densely for pair in pairs for i in pair if (densely := self.images[i].densely)}
         for i, densely in denser.items():
             self.images[i] = densely()  # They begin with the same keypoints, so the other matches still hold.
         pairs = {pair for pair in pairs if denser.keys() & pair}
         self.alike = {pair: rows for pair, rows in self.alike.items() if pair not in pairs}
         self.add(pairs)
+        return bool(pairs)
 
     def use(self, cameras: list[pycolmap.Camera]) -> None:
         self.cameras, self.inliers = cameras, verified(self.images, cameras, self.alike)
@@ -95,6 +95,15 @@ class ViewGraph:
     def bridge(self, rows: np.ndarray, groups: np.ndarray) -> None:
         """Matches each of `rows` with more photographs outside its group."""
         self.add(self.retrieval.most_alike(rows.tolist(), MORE_ALIKE, groups, self.alike))
+
+    def partners(self, rows: Collection[int], among: Collection[int]) -> dict[int, list[int]]:
+        """For each of `rows`, those of `among` that it has been matched with, the best first."""
+        partners: dict[int, list[int]] = {i: [] for i in rows}
+        for pair in sorted(self.alike, key=lambda pair: (-len(self.distinct.get(pair, ())), -len(self.alike[pair]))):
+            for one, other in pair, pair[::-1]:
+                if one in partners and other in among:
+                    partners[one].append(other)
+        return partners
 
     @property
     def linked(self) -> int:
@@ -191,8 +200,14 @@ def _guesses(images: Sequence[Keypoints], lens: LensKind) -> list[tuple[LensKind
 
 
 def _models(graph: ViewGraph) -> Iterator[pycolmap.Reconstruction]:
-    mappers: list[Mapper] = [mapping.incremental, mapping.all_at_once, partial(mapping.incremental, trust_exif=False)]
-    for mapper in mappers:
+    def mappers() -> Iterator[Mapper]:
+        yield mapping.incremental
+        if graph.strengthen():
+            yield mapping.incremental
+        yield mapping.all_at_once
+        yield partial(mapping.incremental, trust_exif=False)
+
+    for mapper in mappers():
         model = mapper(graph.images, graph.cameras, graph.distinct)
         if model.num_reg_images() >= MIN_IMAGES:
             complete(model, graph)
@@ -213,7 +228,13 @@ def complete(model: pycolmap.Reconstruction, graph: ViewGraph, fixed: Collection
             distinct = matches.get((i, j), rows[:0])
             limits = np.where(np.isin(rows[:, 0], distinct[:, 0]), TOLERANCE, EXACT)
             matches[i, j] = rows[epipolar_errors(posed[i], posed[j], rows) < limits]
-    mapping.extend(model, graph.images, graph.cameras, with_enough(matches.items()), fixed)
+    matches = with_enough(matches.items())
+    for lost, partners in graph.partners(np.flatnonzero(~is_placed).tolist(), posed).items():
+        guess = graph.cameras[lost]
+        camera = model.camera(guess.camera_id) if model.exists_camera(guess.camera_id) else guess
+        for pair, rows in matches_to_points(model, graph.images, camera, lost, partners[:MOST_PARTNERS]).items():
+            matches[pair] = merged(rows, matches.get(pair, rows[:0]))
+    mapping.extend(model, graph.images, graph.cameras, matches, fixed)
 
 
 def cut_folds(model: pycolmap.Reconstruction, graph: ViewGraph, trusted: Sequence[int] = ()) -> list[int]:
@@ -232,4 +253,4 @@ def _neighbours(model: pycolmap.Reconstruction) -> set[Pair]:
     places = np.hstack([centres / depth, [image.viewing_direction() for image in images]])
     nearest = KDTree(places).query(places, min(NEAREST + 1, len(images)))[1]
     indices = [image.image_id - 1 for image in images]
-    return {(indices[min(i, j)], indices[max(i, j)]) for i, row in enumerate(nearest) for j in row if i != j}
+    return {pair_of(indices[i], indices[j]) for i, row in enumerate(nearest) for j in row if i != j}
