@@ -40,6 +40,18 @@ def test_a_fold_in_poses_that_are_brought_is_named(moved, motion, tmp_path, caps
     assert len(dataset) == len(taken)
 
 
+def test_cameras_that_slid_along_a_straight_path_are_named(tmp_path):
+    """Every pair still fits its matches. Only three views together show it."""
+    poses = [scenes.look_at((2.8, y, 0.5), (0, y, 0)) for y in np.linspace(-1, 1, 8)]
+    taken = [
+        replace(
+            shot, pose=turned(0, shift=(0, 0.4 * (i > 4), 0)) @ pose, pixels=scenes.photograph(shot.optics, pose, 4)
+        )
+        for i, (shot, pose) in enumerate(zip(walk(), poses, strict=True))
+    ]
+    assert [path.name for path in open_capture(save_project(tmp_path, taken)).misplaced] == [s.name for s in taken[5:]]
+
+
 def test_right_poses_are_not_accused_and_are_checked_once(tmp_path, monkeypatch):
     capture = open_capture(save_project(tmp_path, walk()))
     assert (capture.misplaced, capture.notes) == ((), ())

@@ -18,6 +18,7 @@ from lpm_nerfstudio.capture.layout import open_capture
 from lpm_nerfstudio.capture.poses import mapping, posing
 from lpm_nerfstudio.capture.poses.checks import fault_of
 from lpm_nerfstudio.capture.poses.features import find_keypoints, guess_cameras
+from lpm_nerfstudio.capture.poses.matches import verified
 from lpm_nerfstudio.capture.poses.pairs import Retrieval
 from lpm_nerfstudio.capture.poses.search import ViewGraph
 from lpm_nerfstudio.capture.unposed import read_folder
@@ -137,6 +138,14 @@ def test_a_walk_straight_ahead_in_no_order(tmp_path):
     poses = [scenes.look_at(eye, eye - (1, 0, 0)) for eye in eyes]
     taken = [replace(s, pose=p, pixels=scenes.photograph(OPTICS, p, 4)) for s, p in zip(walk(), poses, strict=True)]
     assert_placed(open_capture(save_images(tmp_path, taken)), taken)
+
+
+def test_a_photograph_that_no_pair_places_is_placed_by_the_points(tmp_path, monkeypatch):
+    def without_the_third(images, cameras, matches):
+        return verified(images, cameras, {pair: rows for pair, rows in matches.items() if 2 not in pair})
+
+    monkeypatch.setattr("lpm_nerfstudio.capture.poses.search.verified", without_the_third)
+    assert_placed(open_capture(save_images(tmp_path, walk())), walk())
 
 
 def in_front_of_a_still_room(half_width):

@@ -28,12 +28,16 @@ from lpm_nerfstudio.capture.progress import in_parallel
 from lpm_nerfstudio.capture.scene import Capture, Photograph, note
 from lpm_nerfstudio.store import cached
 
-VERSION = 1
+VERSION = 2
 TOLERANCE = 0.01
 """How far a match may be from where the poses put it, as a share of the picture's length."""
+EXACT = 0.003
+"""The same, for a match that must be right: one that makes a point, or lies on a repeating pattern."""
+LEAST_PARALLAX = 0.02
+"""Radians between two rays, for them to give a depth."""
 DOUBT = 0.5
 """What a match against the poses counts, beside one for them."""
-_MOST_ALIKE = 3
+_MOST_ALIKE, _MOST_PARTNERS = 3, 12
 
 
 def misplaced(posed: Mapping[int, PosedKeypoints], matches: Matches, trusted: Sequence[int] = ()) -> list[int]:
@@ -65,6 +69,30 @@ def misplaced(posed: Mapping[int, PosedKeypoints], matches: Matches, trusted: Se
     return np.flatnonzero(np.isin(groups, smaller)).tolist()
 
 
+def triangulated(posed: Mapping[int, PosedKeypoints], matches: Matches) -> dict[int, PosedKeypoints]:
+    """With the points that three views agree on. A turn about the subject may fit each pair alone, at other depths."""
+    partners: dict[int, list[tuple[PosedKeypoints, np.ndarray]]] = {i: [] for i in posed}
+    for (i, j), rows in sorted(matches.items(), key=lambda item: -len(item[1])):
+        rows = rows[epipolar_errors(posed[i], posed[j], rows) < EXACT]
+        partners[i].append((posed[j], rows))
+        partners[j].append((posed[i], rows[:, ::-1]))
+    return {i: replace(view, points=_points(view, partners[i][:_MOST_PARTNERS])) for i, view in posed.items()}
+
+
+def _points(view: PosedKeypoints, partners: Sequence[tuple[PosedKeypoints, np.ndarray]]) -> np.ndarray:
+    depths, parallaxes = np.full((2, len(view.rays), len(partners) + 1), np.nan)
+    for column, (other, rows) in enumerate(partners):
+        sines = np.linalg.norm(np.cross(view.rays[rows[:, 0]], other.rays[rows[:, 1]]), axis=1)
+        (own, theirs), sines = rows[sines > LEAST_PARALLAX].T, sines[sines > LEAST_PARALLAX]
+        depths[own, column] = np.linalg.norm(np.cross(other.centre - view.centre, other.rays[theirs]), axis=1) / sines
+        parallaxes[own, column] = sines
+    with np.errstate(all="ignore"):
+        misses = np.abs(depths[:, :, None] / depths[:, None] - 1) * parallaxes[:, None] / view.field_of_view
+    votes = (misses < EXACT).sum(2)
+    best = np.take_along_axis(depths, (votes + np.nan_to_num(parallaxes)).argmax(1)[:, None], 1)
+    return view.centre + view.rays * np.where(votes.max(1, keepdims=True) > 1, best, np.nan)
+
+
 def checked_for_folds(capture: Capture) -> Capture:
     """Names the misplaced photographs of a capture that came with poses. The verdict is kept in the cache."""
     photographs = capture.photographs
@@ -77,8 +105,8 @@ def checked_for_folds(capture: Capture) -> Capture:
     entry = cached("folds", key_of(VERSION, in_parallel(fingerprint, photographs, "Reading photographs")), build)
     wrong = [photographs[index] for index in json.loads((entry / "misplaced.json").read_text("utf-8"))]
     notes = note(
-        "The poses look folded, which will double or smear the scene. Compute them again, or give --data the "
-        "photographs alone. Misplaced against the rest",
+        "The poses look folded or inexact, which will double or smear the scene. Compute them again, or give --data "
+        "the photographs alone. Misplaced against the rest",
         [each.name for each in wrong],
     )
     return replace(capture, misplaced=tuple(each.path for each in wrong), notes=capture.notes + notes)
@@ -95,4 +123,5 @@ def _misplaced_photographs(photographs: Sequence[Photograph]) -> list[int]:
     cameras = [each.lens.resized(*image.size).camera for each, image in zip(photographs, images, strict=True)]
     pairs = Retrieval([image.descriptors for image in images]).first_pairs(_MOST_ALIKE)
     posed = map(PosedKeypoints.of, images, cameras, (each.camera_to_world for each in photographs))
-    return misplaced(dict(enumerate(posed)), without_repeats(images, verified(images, cameras, match(images, pairs))))
+    matches = without_repeats(images, verified(images, cameras, match(images, pairs)))
+    return misplaced(triangulated(dict(enumerate(posed)), matches), matches)

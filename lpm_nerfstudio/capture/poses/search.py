@@ -15,7 +15,7 @@ from lpm_nerfstudio.capture.lens import LensKind
 from lpm_nerfstudio.capture.poses import mapping
 from lpm_nerfstudio.capture.poses.checks import check_motion, fault_of
 from lpm_nerfstudio.capture.poses.features import Keypoints, find_keypoints, guess_cameras, keypoints_of
-from lpm_nerfstudio.capture.poses.folds import TOLERANCE, misplaced
+from lpm_nerfstudio.capture.poses.folds import EXACT, TOLERANCE, misplaced
 from lpm_nerfstudio.capture.poses.localising import matches_to_points
 from lpm_nerfstudio.capture.poses.matches import (
     Matches,
@@ -45,8 +45,6 @@ ENOUGH_PLACED = 0.95
 """Of the photographs that overlap. Below it the next mapper has a try."""
 WIDEST_PERSPECTIVE = 20
 """Millimetres, as on 35 mm film. A shorter lens may be a fisheye."""
-EXACT = 0.003
-"""How far a match on a repeating pattern may be from where the poses put it, as a share of the picture's length."""
 KNOWN_ALIKE = 6
 """How many of the known photographs a new one is matched with."""
 
