@@ -10,6 +10,7 @@ from typing import Any
 from gpu_check.kit import CHECKOUT, Kit, entry_points
 from gpu_check.targets import describe, targets
 from lpm_nerfstudio.bench.processes import call
+from lpm_nerfstudio.bench.speed.plan import FULL_RESOLUTION
 from lpm_nerfstudio.commands import Training, make_folder
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.schedule import FULL_RUN
@@ -131,7 +132,7 @@ class Check:
     def _profile(self) -> None:
         interval, source = self._scale.interval, self._train("source", "splatfacto-lpm", 2 * self._scale.host_steps)
         for size in self._scale.sizes if "source" not in self._failed else ():
-            flags = "--pipeline.model.max-gs-num", size, "--pipeline.model.refine-every", interval
+            flags = "--pipeline.model.max-gs-num", size, "--pipeline.model.refine-every", interval, *FULL_RESOLUTION
             job: dict[str, Any] = {"job": "profiling:profile_size", "zoom": 2, "source": source.folder}
             for name, switch in (f"profile-{size}", ()), (f"profile-{size}-off", _WITHOUT_LPM):
                 self._train(name, "splatfacto-lpm", FULL_RUN, *flags, *switch, **job, gaussians=size, interval=interval)

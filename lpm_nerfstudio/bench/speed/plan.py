@@ -16,8 +16,10 @@ HOST_CYCLE = 20
 """Steps over which all that a host does from time to time happens once."""
 
 FIRST_STEP = 7001
-"""Where in a full run the replicas are trained: at full resolution, with all harmonics, and still gathering the
-statistics for growth, but clear of any opacity reset."""
+"""Where in a full run the replicas are trained: with all harmonics, and still gathering the statistics for growth, but
+clear of any opacity reset."""
+FULL_RESOLUTION = ("--pipeline.model.num-downscales", 0)
+"""The default growth rule is still at half the resolution by then."""
 WARM_UP_STEPS = 2
 """These load the kernels and allocate the optimiser's state, so they are not timed."""
 NEVER = 10**6

@@ -170,7 +170,7 @@ class Suite:
 
     def _training(self, name: str, size: SizeName, *flags: object, method: str = _METHOD) -> Training:
         parser = [word for key, value in plan.UNMOVED.items() for word in (f"--{key.replace('_', '-')}", value)]
-        flags = (*flags, "nerfstudio-data", *parser)
+        flags = (*flags, *plan.FULL_RESOLUTION, "nerfstudio-data", *parser)
         return Training(method, self._replica(size)["replica"], self.output_dir / name, FULL_RUN, flags)
 
     def _on_replica(self, function: str, training: Training, size: SizeName, threads: int, **settings: int) -> dict:

@@ -81,7 +81,9 @@ def train_replica(command: list[str], replica: str, schedule: range, after_step:
         after_each_step(trainer, lambda step: setattr(trainer, "stop_training", step == schedule[-1]))
 
     with patch.object(LpmDatamanager, "match_training_views", return_value=matches):
-        return ns_train(command, start_from_replica)
+        trainer = ns_train(command, start_from_replica)
+    assert trainer.pipeline.model.info["width"] == trainer.pipeline.datamanager.train_dataset.cameras.width[0]
+    return trainer
 
 
 def _memory(pipeline: Any) -> dict:
