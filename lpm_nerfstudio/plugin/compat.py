@@ -26,6 +26,7 @@ import psutil
 import torch
 import viser.infra
 from nerfstudio.cameras.cameras import Cameras
+from nerfstudio.configs import external_methods
 from nerfstudio.configs.base_config import ViewerConfig
 from nerfstudio.viewer import render_panel
 from nerfstudio.viewer import viewer as stock_viewer
@@ -56,6 +57,19 @@ def require(holds: object, assumption: str) -> None:
 def typed_flags() -> frozenset[str]:
     """The flags on the command line, as dotted names. A config cannot tell a default from the same value typed."""
     return frozenset(word[2:].partition("=")[0].replace("-", "_") for word in sys.argv if word.startswith("--"))
+
+
+def quicken_list_of_methods() -> None:
+    """Nerfstudio calls `inspect.stack()` for each method that it offers to install, to learn a caller's name.
+
+    Looking for the source of those frames, among all the modules, is a large part of every command's start.
+    """
+
+    def stack() -> list[inspect.FrameInfo]:
+        frames = traceback.walk_stack(sys._getframe(1))
+        return [inspect.FrameInfo(f, f.f_code.co_filename, line, f.f_code.co_name, None, None) for f, line in frames]
+
+    vars(external_methods)["inspect"] = SimpleNamespace(**vars(inspect) | {"stack": stack})
 
 
 def _is_ns_train() -> bool:

@@ -7,10 +7,13 @@ from nerfstudio.plugins.types import MethodSpecification
 from lpm_nerfstudio.density.config import LpmConfig
 from lpm_nerfstudio.hosts.config import MipConfig, PixelConfig, SpacetimeConfig, SurfelConfig
 from lpm_nerfstudio.photographs.config import PhotographsConfig
+from lpm_nerfstudio.plugin.compat import quicken_list_of_methods
 from lpm_nerfstudio.plugin.flags import with_help
 from lpm_nerfstudio.plugin.model_config import AnnealConfig, DecayConfig, FusedAdamConfig, LpmModelConfig
 from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig, LpmPipelineConfig, LpmTrainerConfig
 from lpm_nerfstudio.schedule import FULL_RUN
+
+quicken_list_of_methods()
 
 
 def _camera_optimizers() -> dict:

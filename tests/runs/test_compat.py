@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from nerfstudio.configs import external_methods
 from nerfstudio.engine.trainer import TrainerConfig
 from nerfstudio.scripts.viewer import run_viewer
 from nerfstudio.utils import eval_utils
@@ -124,3 +125,13 @@ def test_ns_train_lets_the_config_choose_its_device(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["ns-train", "splatfacto-lpm"])
     with pytest.raises(Reached, match="auto"):
         train.entrypoint()
+
+
+def test_external_methods_are_listed_without_reading_sources_and_still_offer_their_installation(monkeypatch):
+    compat.quicken_list_of_methods()
+    with monkeypatch.context() as patches:
+        patches.setattr("inspect.getsourcefile", None)
+        listed = next(iter(external_methods.get_external_methods()[0].values()))
+    monkeypatch.setattr(external_methods.Confirm, "ask", lambda *_, **__: False)
+    with pytest.raises(SystemExit):
+        type(listed)(listed.method_name, listed.method)
