@@ -1,5 +1,6 @@
 """The scene's surface, from the depth maps of some views that are checked against each other."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,6 +14,7 @@ from lpm_nerfstudio.matching.geometry import LEAST_PARALLAX, triangulated_depths
 from lpm_nerfstudio.matching.photographs import Photographs
 from lpm_nerfstudio.matching.planes import with_planes
 from lpm_nerfstudio.matching.stereo import DepthMap, Thumbnail, blurred, depth_map, pixel_rays, thumbnail
+from lpm_nerfstudio.render.threads import most_threads
 from lpm_nerfstudio.views import Matches, Views
 
 _NEIGHBOURS = 4
@@ -70,7 +72,8 @@ def match_densely(
         return with_planes(depth_map(small(view), [small(other) for other in best], float(nearest)))
 
     view_ids = [matched[index] for index in chosen]
-    maps = {view: map_of(view) for view in view_ids}
+    with ThreadPoolExecutor(most_threads() if typical.is_cpu else 1) as pool:
+        maps = dict(zip(view_ids, pool.map(map_of, view_ids), strict=True))
     _, nearest = KDTree(places[chosen]).query(places[chosen], k=list(range(2, min(_WITNESSES + 1, len(chosen)) + 1)))
     parts = [_checked(view, maps, [view_ids[i] for i in row]) for view, row in zip(view_ids, nearest, strict=True)]
     surface = SurfacePoints(*map(torch.cat, zip(*(vars(part).values() for _, part in parts), strict=True)))

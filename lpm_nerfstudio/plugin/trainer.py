@@ -38,6 +38,7 @@ from lpm_nerfstudio.plugin.runs.resume import Origin
 from lpm_nerfstudio.plugin.runs.step import DivergenceCheck, Outcome
 from lpm_nerfstudio.plugin.viewer.outputs import LoggedPictures
 from lpm_nerfstudio.plugin.viewer.viewer import LpmViewer, start_viewer
+from lpm_nerfstudio.render.threads import on_free_cores
 
 _PAUSE = 0.01
 
@@ -102,7 +103,8 @@ class LpmTrainer(Trainer):
             origin.require_same_frame(datamanager.train_dataparser_outputs)
         datamanager.cached_train  # noqa: B018  A broken image must stop the run now.
         matches = self.ranks.match(datamanager) if model.config.lpm.enabled else None
-        model.use_capture(datamanager.train_dataset.cameras, matches, datamanager.photograph)
+        with on_free_cores():
+            model.use_capture(datamanager.train_dataset.cameras, matches, datamanager.photograph)
         model.follow_schedules(self.ranks.count)
         if origin and checkpoint:
             self._continue(origin, checkpoint)
@@ -141,7 +143,7 @@ class LpmTrainer(Trainer):
 
     @exit_on_user_error()
     def train(self) -> None:
-        with self.ranks.working(), _imports_frozen():
+        with self.ranks.working(), _imports_frozen(), on_free_cores():
             if not self.ranks.is_first:
                 return self._run_steps()
             with self._folder.training():

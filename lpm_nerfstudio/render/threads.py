@@ -13,32 +13,37 @@ import torch
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _NEARLY_FREE = 0.75  # of a core
+_CORES_PER_TORCH_THREAD = 4
 
 
 class FreeCores:
-    """Counts the cores that have lately been idle or working for this process."""
+    """Counts the cores that other programs have lately left alone."""
 
     def __init__(self, most: int) -> None:
-        self._most = self._count = most
-        self._looked, self._unclaimed = time.monotonic(), _unclaimed_seconds()
+        self.most, self._count, process = most, 1, psutil.Process()
+        has_affinity = hasattr(process, "cpu_affinity")  # which macOS lacks
+        self._cores = set(process.cpu_affinity() if has_affinity else range(len(psutil.cpu_times(percpu=True))))
+        self._looked, self._taken = time.monotonic(), self._seconds_taken()
 
     def count(self) -> int:
-        if self._most > 1 and (now := time.monotonic()) > self._looked + _SECONDS_BETWEEN_LOOKS:
-            unclaimed = _unclaimed_seconds()
-            free = (unclaimed - self._unclaimed) / (now - self._looked)
-            self._count = min(max(1, int(free + 1 - _NEARLY_FREE)), self._most)
-            self._looked, self._unclaimed = now, unclaimed
+        if self.most > 1 and (now := time.monotonic()) > self._looked + _SECONDS_BETWEEN_LOOKS:
+            taken = self._seconds_taken()
+            free = len(self._cores) - (taken - self._taken) / (now - self._looked)
+            self._count = min(max(1, int(free + 1 - _NEARLY_FREE)), self.most)
+            self._looked, self._taken = now, taken
         return self._count
 
-
-def _unclaimed_seconds() -> float:
-    process, cores = psutil.Process(), psutil.cpu_times(percpu=True)
-    allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(cores))  # not on macOS
-    idle = (core.idle + getattr(core, "iowait", 0) for number, core in enumerate(cores) if number in allowed)
-    return time.process_time() + sum(idle)
+    def _seconds_taken(self) -> float:
+        cores = (times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores)
+        return sum(times.user + times.system + getattr(times, "nice", 0) for times in cores) - time.process_time()
 
 
 _free_cores: FreeCores | None = None
+
+
+def most_threads() -> int:
+    """For a pool whose threads do not wait for each other."""
+    return torch.get_num_threads() if _free_cores is None else _free_cores.most
 
 
 def kernel_threads() -> int:
@@ -49,12 +54,12 @@ def kernel_threads() -> int:
 def on_free_cores() -> Iterator[None]:
     """Gives the kernels as many of torch's threads as there are free cores, from moment to moment.
 
-    Torch itself gets one. Its rounding depends on their number, so a run would otherwise not repeat.
+    Torch itself keeps a fixed few. Its rounding depends on their number, so a run would otherwise not repeat.
     """
     global _free_cores
     threads = torch.get_num_threads()
     _free_cores = FreeCores(threads)
-    torch.set_num_threads(1)
+    torch.set_num_threads(max(1, threads // _CORES_PER_TORCH_THREAD))
     try:
         yield
     finally:

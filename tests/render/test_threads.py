@@ -9,14 +9,14 @@ from lpm_nerfstudio.render import threads
 @pytest.fixture
 def run_for_a_second(monkeypatch):
     """On four cores, of which this process may use the first three."""
-    clock, own, cores = [0.0], [0.0], [SimpleNamespace(idle=0.0) for _ in range(4)]
+    clock, own, cores = [0.0], [0.0], [SimpleNamespace(user=0.0, system=0.0) for _ in range(4)]
     monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: clock[0], process_time=lambda: own[0]))
     process = SimpleNamespace(cpu_affinity=lambda: [0, 1, 2])
     monkeypatch.setattr(threads, "psutil", SimpleNamespace(Process=lambda: process, cpu_times=lambda percpu: cores))
 
     def run(ours, others):
         clock[0], own[0] = clock[0] + 1, own[0] + ours
-        cores[0].idle, cores[3].idle = cores[0].idle + 3 - ours - others, cores[3].idle + 1
+        cores[0].user, cores[3].user = cores[0].user + ours + others, cores[3].user + 1
 
     return run
 
@@ -28,7 +28,7 @@ def test_the_kernels_take_the_cores_that_others_leave(run_for_a_second):
         assert free.count() == expected
 
 
-def test_torch_has_one_thread_meanwhile_and_its_number_is_the_limit(run_for_a_second):
+def test_torch_has_few_threads_meanwhile_and_its_number_is_the_limit(run_for_a_second):
     usual = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
