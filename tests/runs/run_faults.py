@@ -115,3 +115,7 @@ def announce_tunnels():
 def pretend_to_have_a_gpu_without_nvcc():
     torch.cuda.is_available = lambda: True
     os.environ.update(PATH="", CUDA_HOME=os.devnull)
+
+
+def require_few_drawn(model):
+    assert 0 < model.info["radii"].numel() < model.num_points / 4

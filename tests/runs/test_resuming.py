@@ -7,6 +7,7 @@ import pytest
 import run_faults as faults
 import torch
 import yaml
+from reference.street import write_street
 from run_commands import (
     METHODS,
     PAPER,
@@ -172,3 +173,11 @@ def test_a_lower_cap_holds_from_the_first_step_of_a_branch_with_another_rule(unb
     ).succeeded()
     (branch,) = tmp_path.rglob("capped")
     assert summary_of(earlier)["gaussians"] > 150 >= summary_of(branch)["gaussians"] > 100
+
+
+def test_a_street_is_trained_on_what_each_view_sees_and_resumes_exactly(tmp_path):
+    street, whole, broken = write_street(tmp_path / "street", views=45), tmp_path / "whole", tmp_path / "broken"
+    run(*new_run(street, whole), before=faults.at_step(5, faults.require_few_drawn)).succeeded()
+    run(*new_run(street, broken), before=faults.at_step(33, faults.receive, signal.SIGTERM))
+    resume(folder_of(broken)).succeeded()
+    assert_same_training(folder_of(broken), folder_of(whole))
