@@ -81,7 +81,7 @@ def test_whatever_is_imported_is_declared():
     declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
     imported = {name.partition(".")[0] for path in FILES for name in imports_of(path)}
     providers = packages_distributions()
-    libraries = imported - sys.stdlib_module_names - {"lpm_nerfstudio"}
+    libraries = imported - sys.stdlib_module_names - {"lpm_nerfstudio", "triton"}  # Torch brings it, or it is not used.
     assert [name for name in libraries if not declared & set(map(canonicalize_name, providers.get(name, [])))] == []
 
 

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from nerfstudio.cameras.cameras import Cameras
 
 from lpm_nerfstudio.errors import UserError
@@ -14,9 +15,10 @@ from lpm_nerfstudio.matching.photographs import Photograph
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
 from lpm_nerfstudio.plugin.compat import without_file_cache
 from lpm_nerfstudio.plugin.dataset import PinholeDataset
-from lpm_nerfstudio.plugin.photographs import PhotographDatamanager, photograph_of
+from lpm_nerfstudio.plugin.photographs import ImageCache, PhotographDatamanager, photograph_of
 from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig
 from lpm_nerfstudio.plugin.runs.cameras import StoredDataset, StoredParser, stored_parser
+from lpm_nerfstudio.plugin.uploads import Uploads
 from lpm_nerfstudio.views import Matches
 
 
@@ -91,11 +93,16 @@ class LpmDatamanager(PhotographDatamanager):
             camera = self.train_cameras[index : index + 1].to(self.device)
             camera.metadata = {**(camera.metadata or {}), "cam_idx": index, "pinhole": Pinhole.of(camera, self.device)}
             self._single_cameras[index] = camera
-        batch = self.cached_train[index].copy()
+        batch = self._batches[index].copy()
         stride, self._last_step = max(1, step - self._last_step), step  # Several devices take turns.
         if (following := step + stride - self._round_start) < len(self.train_unseen_cameras):
-            self.cached_train.read_ahead(self.train_unseen_cameras[following])
+            self._batches.read_ahead(self.train_unseen_cameras[following])
         return self._single_cameras[index], batch
+
+    @cached_property
+    def _batches(self) -> ImageCache | Uploads:
+        must_copy = torch.device(self.device).type == "cuda" and self.cached_train[0]["image"].is_cpu
+        return Uploads(self.cached_train, self.device) if must_copy else self.cached_train
 
     def _view_at(self, step: int) -> int:
         """Replays the shuffles up to this step, so a resumed or repeated step gets the view that it would have had."""

@@ -3,20 +3,26 @@
 import torch
 from torch import Tensor
 
-_MOST_BYTES = 2**30
+from lpm_nerfstudio.machine import free_memory
+
+_MOST_BYTES, _MEMORY_SHARE = 2**30, 0.1
 
 
 class Pyramid:
-    """Reduces each image once. Training only ever goes up in resolution, so one level is kept at a time."""
+    """Reduces each image once. Training only ever goes up in resolution, so one level is kept at a time.
+
+    Nothing is kept on a GPU, where reducing is quick and memory is scarce.
+    """
 
     def __init__(self) -> None:
-        self._factor, self._bytes = 1, 0
+        self._factor, self._room = 1, 0.0
         self._reduced: dict[object, Tensor] = {}
 
     def reduced(self, key: object, image: Tensor, factor: int, device: torch.device) -> Tensor:
         """The image (bytes, floats or a mask) as floats on the device, averaged over blocks of `factor` pixels."""
         if factor != self._factor:
-            self._factor, self._bytes, self._reduced = factor, 0, {}
+            self._factor, self._reduced = factor, {}
+            self._room = min(_MOST_BYTES, _MEMORY_SHARE * free_memory())
         if key in self._reduced:
             return self._reduced[key]
         result = as_floats(image.to(device))
@@ -24,11 +30,13 @@ class Pyramid:
             result = torch.nn.functional.avg_pool2d(result[None].permute(0, 3, 1, 2), factor)[0].permute(1, 2, 0)
             if image.dtype == torch.bool:
                 result = (result > 1 - 0.5 / factor**2).float()  # a block with any masked pixel has its colour
-            if self._bytes + result.nbytes <= _MOST_BYTES:
+            if result.is_cpu and result.nbytes <= self._room:
                 self._reduced[key] = result
-                self._bytes += result.nbytes
+                self._room -= result.nbytes
         return result
 
 
 def as_floats(image: Tensor) -> Tensor:
-    return image.float().div_(255) if image.dtype == torch.uint8 else image.float()
+    if image.dtype != torch.uint8:
+        return image.float()
+    return image.float().div_(255) if image.is_cpu else image / 255  # A CPU would convert into a further copy.

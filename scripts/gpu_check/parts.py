@@ -15,8 +15,9 @@ from lpm_nerfstudio.commands import Training, make_folder
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.schedule import FULL_RUN
 
-PARTS = ("build", "hosts", "stock", "mcmc", "lpm", "profile")
+PARTS = ("build", "loss", "hosts", "stock", "mcmc", "lpm", "profile")
 _WITHOUT_LPM = "--pipeline.model.lpm.enabled", False
+_PHOTOGRAPHS_ON_HOST = "--pipeline.datamanager.cache-images", "cpu"
 _SHORT_RUN = 0.3  # of the steps: under a third of the time, even where a step costs the same whatever its Gaussians
 _LOG_LINES = 60
 
@@ -113,6 +114,10 @@ class Check:
         self._job(name, job, command=training.command, scene=self._kit.scene, **rest)
         return training
 
+    def _loss(self) -> None:
+        height, width = (round(side * self._scale.resolution) for side in (1080, 1920))
+        self._job("loss", "profiling:time_loss", device=self._scale.device, height=height, width=width)
+
     def _hosts(self) -> None:
         for method in entry_points("method"):
             self._train(method, method, self._scale.host_steps, job="agreement:train_and_compare")
@@ -134,5 +139,6 @@ class Check:
         for size in self._scale.sizes if "source" not in self._failed else ():
             flags = "--pipeline.model.max-gs-num", size, "--pipeline.model.refine-every", interval, *FULL_RESOLUTION
             job: dict[str, Any] = {"job": "profiling:profile_size", "zoom": 2, "source": source.folder}
-            for name, switch in (f"profile-{size}", ()), (f"profile-{size}-off", _WITHOUT_LPM):
+            for ending, switch in ("", ()), ("-off", _WITHOUT_LPM), ("-uploads", _PHOTOGRAPHS_ON_HOST):
+                name = f"profile-{size}{ending}"
                 self._train(name, "splatfacto-lpm", FULL_RUN, *flags, *switch, **job, gaussians=size, interval=interval)

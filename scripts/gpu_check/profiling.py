@@ -12,12 +12,15 @@ import torch
 from torch.profiler import profile
 
 from gpu_check.scene import packed
+from gpu_check.splatfacto import splatfacto_steps
 from gpu_check.training import lpm_timed, summary_of, wait_for_gpu
 from lpm_nerfstudio.bench.speed.ns_train import after_each_step, ns_train
 from lpm_nerfstudio.bench.speed.plan import FIRST_STEP
 from lpm_nerfstudio.bench.speed.replicas import subdivided
+from lpm_nerfstudio.bench.speed.stopwatch import median_seconds, seconds_of
 from lpm_nerfstudio.density.lpm import Lpm
 from lpm_nerfstudio.plugin.runs.checkpoints import GAUSSIANS, read_checkpoint
+from lpm_nerfstudio.render import loss
 
 _PROFILED_STEPS = 10
 _OPERATIONS_LISTED = 15
@@ -65,6 +68,41 @@ def profile_size(command: list[str], scene: str, source: str, gaussians: int, in
         "last_round": model.strategy_state["last_round"],
         "step": _digest(of_steps, _PROFILED_STEPS),
         "round": _digest(of_round, 1),
+        "splatfacto": _profile_splatfacto(trainer) if torch.cuda.is_available() else None,
+    }
+
+
+def _profile_splatfacto(trainer: Any) -> dict:
+    take_step = splatfacto_steps(trainer.pipeline)
+
+    def take_steps() -> None:
+        for _ in range(_PROFILED_STEPS):
+            take_step()
+        wait_for_gpu()
+
+    take_steps()
+    seconds = seconds_of(take_steps) / _PROFILED_STEPS
+    with profile() as profiler:
+        take_steps()
+    return {"step_seconds": seconds, "step": _digest(profiler, _PROFILED_STEPS)}
+
+
+def time_loss(device: str, height: int, width: int) -> dict:
+    """The fused loss with its gradient, against torch's."""
+    if (fused := loss.fused_loss(torch.device(device))) is None:
+        return {"error": ["Triton is missing or has failed. The log says which."]}
+    rendered, photograph = (torch.rand(height, width, 3, device=device) for _ in range(2))
+
+    def differentiate(function: loss.Loss) -> None:
+        torch.autograd.grad(function(rendered.requires_grad_(), photograph, 0.2), rendered)
+        wait_for_gpu()
+
+    difference = loss.disagreement(fused, height, width, torch.device(device))
+    return {
+        "difference": difference,
+        "beyond_tolerance": not difference < loss.TOLERANCE,
+        "seconds": median_seconds(differentiate, [fused] * _PROFILED_STEPS),
+        "unfused_seconds": median_seconds(differentiate, [loss.unfused_loss] * _PROFILED_STEPS),
     }
 
 

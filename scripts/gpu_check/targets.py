@@ -10,7 +10,7 @@ _LPM_SHARE = 0.03
 
 
 def targets(jobs: dict[str, dict], sizes: list[int]) -> list[dict]:
-    def row(name: str, needed: list[str], figure: Callable[..., float], most: float) -> dict:
+    def row(name: str, needed: list[str], figure: Callable[..., float | None], most: float) -> dict:
         results = [jobs[job] for job in needed if job in jobs and "error" not in jobs[job]]
         measured = figure(*results) if len(results) == len(needed) else None
         return {
@@ -37,6 +37,16 @@ def targets(jobs: dict[str, dict], sizes: list[int]) -> list[dict]:
             )
             for size in sizes
         ),
+        row("the fused loss's time over torch's", ["loss"], lambda job: job["seconds"] / job["unfused_seconds"], 1),
+        *(
+            row(f"{name}, at {size:,} Gaussians", [f"profile-{size}{ending}" for ending in endings], figure, most)
+            for size in sizes
+            for name, endings, figure, most in (
+                ("a step's launches over Splatfacto's", [""], partial(_against_splatfacto, "launches"), 1),
+                ("a step's kernel time over Splatfacto's", [""], partial(_against_splatfacto, "busy_seconds"), 1),
+                ("a step with uploads over one without", ["-uploads", ""], partial(_ratio, "step_seconds"), 1.05),
+            )
+        ),
         row("dB by which the short run is below stock", short, lambda ours, stock: stock["psnr"] - ours["psnr"], 0),
         row("the short run's time over stock's", short, partial(_ratio, "train_seconds"), 1 / 3),
         row("the short run's peak memory over stock's", short, partial(_ratio, "peak_bytes"), 1),
@@ -46,6 +56,11 @@ def targets(jobs: dict[str, dict], sizes: list[int]) -> list[dict]:
 
 def _ratio(figure: str, ours: dict, stock: dict) -> float:
     return ours[figure] / stock[figure]
+
+
+def _against_splatfacto(figure: str, profile: dict) -> float | None:
+    """Splatfacto does not run in a rehearsal."""
+    return profile["splatfacto"] and _ratio(figure, profile["step"], profile["splatfacto"]["step"])
 
 
 def _share(on: dict, off: dict) -> float:

@@ -5,9 +5,12 @@ that they cull.
 """
 
 import sys
-from contextlib import contextmanager
+from collections import defaultdict
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from importlib.util import find_spec
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from dense_surfels import project_as_gsplat
@@ -15,8 +18,12 @@ from gsplat.cuda import _torch_impl
 from pretend_gpu import OnGpu, held, placed, pretend_gpu
 from test_gsplat_calls import blend, blend_gaussians, blend_surfels, project_gaussians
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map
 
+from lpm_nerfstudio.render.loss import fused_loss, taps, unfused_loss
 from reference.dense import pixel_grid
+
+HAS_TRITON = find_spec("triton") is not None
 
 
 def _where_drawn(drawn, values, otherwise):
@@ -120,14 +127,20 @@ def _launch(device, kernel, *arguments):
     for tensor in filter(torch.is_tensor, arguments):
         assert isinstance(tensor, OnGpu) and tensor.is_contiguous(), f"{kernel.__name__} needs contiguous CUDA tensors"
         assert tensor.dtype in (torch.float32, torch.int32, torch.bool)
-    device.operations[kernel.__name__] += 1
     if kernel is Kernels.isect_tiles:  # It reads back how many entries there are.
         device.wait()
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         results = kernel(*held(arguments))
-        if torch.is_tensor(results):
-            return OnGpu(results.contiguous())
-        return placed(tuple(result if result is None else result.contiguous() for result in results))
+        results = placed(tree_map(lambda result: result if result is None else result.contiguous(), results))
+        device.count(kernel.__name__, (arguments, results))
+        return results
+
+
+def _triton_loss(rendered, photograph, _, __, gradient, losses, height, width, l1_weight, ssim_weight):
+    """The real one is checked in Triton's interpreter."""
+    loss_of = partial(unfused_loss, photograph=photograph, ssim_weight=1 - l1_weight * height * width * 3)
+    losses.fill_(loss_of(rendered.detach()) / len(losses))
+    gradient.copy_(*_gradients(lambda image: [loss_of(image)], [rendered], [1]))
 
 
 @contextmanager
@@ -136,7 +149,11 @@ def gpu_with_gsplat():
     with pretend_gpu() as device:
         kernels = {key: partial(_launch, device, kernel) for key, kernel in vars(Kernels).items() if callable(kernel)}
         sys.modules[name] = SimpleNamespace(_C=SimpleNamespace(**kernels, PINHOLE=0, CameraModelType=None))
+        by_grid = defaultdict(lambda: lambda *arguments, **_: _launch(device, _triton_loss, *arguments))
         try:
-            yield device
+            with patch("lpm_nerfstudio.render.triton_loss.loss_kernel", by_grid) if HAS_TRITON else nullcontext():
+                yield device
         finally:
+            fused_loss.cache_clear()
+            taps.cache_clear()
             del sys.modules[name]

@@ -5,8 +5,9 @@ Whatever asks for "cuda" gets it. It calls itself "meta", the one other device t
 
 import sys
 import threading
+import weakref
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -18,7 +19,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 aten = torch.ops.aten
 GPU = torch.device("meta")
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _WAITING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+_pinned = weakref.WeakValueDictionary()
 
 
 class OnGpu(torch.Tensor):
@@ -34,6 +39,9 @@ class OnGpu(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_, **__):
         raise RuntimeError("A tensor has outlived its pretend GPU.")
+
+    def record_stream(self, _):
+        pass
 
     def tolist(self):
         return self.cpu().tolist()
@@ -60,15 +68,24 @@ def placed(tree):
 
 
 class Device(TorchDispatchMode):
-    """Counts the operations on the device, and the times that the host waits for it, by the function that asked."""
+    """Counts the operations on the device, and the times that the host waits for it, by the function that asked.
+
+    `bytes` holds each operation's operands and results, as if it read or wrote each once.
+    """
 
     def __init__(self):
         super().__init__()
-        self.operations, self.waits = Counter(), Counter()
+        self.operations, self.waits, self.bytes = Counter(), Counter(), Counter()
 
     def reset(self):
         self.operations.clear()
         self.waits.clear()
+        self.bytes.clear()
+
+    def count(self, name, moved):
+        self.operations[name] += 1
+        tensors = [value.held for value in tree_leaves(moved) if isinstance(value, OnGpu)]
+        self.bytes[name] += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
 
     def wait(self):
         frame = sys._getframe()
@@ -83,11 +100,13 @@ class Device(TorchDispatchMode):
         if not given and kwargs.get("device") != GPU:
             return function(*args, **kwargs)
         _check_operands(function, args, tensors)
-        self.operations[function.overloadpacket.__name__] += not function.is_view
         stays = (kwargs.get("device") or GPU) == GPU
-        if _waits(function, args, stays):
+        if _waits(function, args, stays) and not (kwargs.get("non_blocking") and args[0].data_ptr() in _pinned):
             self.wait()
         result = function(*held(args), **held(kwargs) | ({"device": "cpu"} if kwargs.get("device") else {}))
+        if not function.is_view and function.overloadpacket not in _ALLOCATIONS:
+            written = [value for value, kind in zip(args, function._schema.arguments, strict=False) if kind.is_write]
+            self.count(function.overloadpacket.__name__, (args, kwargs, written or placed(result)))
         if not stays or (function is aten.copy_.default and not isinstance(args[0], OnGpu)):
             return result
         if torch.Tag.inplace_view in function.tags:
@@ -128,6 +147,12 @@ class _Arguments(TorchFunctionMode):
     def __torch_function__(self, function, _, args=(), kwargs=None):
         if function is torch.device:
             return function(*args, **kwargs or {})
+        if function is torch.Tensor.pin_memory:
+            copy = args[0].clone()
+            _pinned[copy.data_ptr()] = copy
+            return copy
+        if function is torch.Tensor.cuda:
+            return args[0].to(GPU)
         args, kwargs = [*map(_renamed, args)], {name: _renamed(value) for name, value in (kwargs or {}).items()}
         if function is torch.Tensor.new_tensor:
             function, kwargs, args = torch.tensor, {"dtype": args[0].dtype, "device": args[0].device} | kwargs, args[1:]
@@ -157,12 +182,17 @@ def pretend_gpu():
         with _Arguments(), device:
             run(thread)
 
+    stream = SimpleNamespace(device=GPU, record_event=object, wait_event=lambda _: None)
     answers = {
         "is_available": lambda: True,
         "synchronize": device.wait,
         "mem_get_info": lambda _: (2**34, 2**34),
         "get_device_properties": lambda _: SimpleNamespace(total_memory=2**34),
         "is_current_stream_capturing": lambda: False,
+        "Stream": lambda _: stream,
+        "current_stream": lambda _: stream,
+        "stream": nullcontext,
+        "device_of": nullcontext,
     }
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **answers))

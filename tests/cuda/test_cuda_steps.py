@@ -12,9 +12,11 @@ from nerfstudio.configs.method_configs import all_methods
 from gpu_check.agreement import compare
 from gpu_check.kit import entry_points
 from gpu_check.scene import packed
+from gpu_check.splatfacto import splatfacto_steps
 from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.photographs.corrections import survey_steps
-from lpm_nerfstudio.render import cuda
+from lpm_nerfstudio.plugin import photographs
+from lpm_nerfstudio.render import cuda, loss
 
 RUN, ROUND = 2400, 1000
 """A round falls on that step under every growth rule, and by then the resolution is full and every loss is on."""
@@ -84,6 +86,53 @@ def test_the_comparison_notices_a_back_end_that_differs(trainer_of, monkeypatch)
     assert {"rgb", "opacities"} <= set(
         compare(trainer.config, trainer.pipeline.state_dict(), "cuda")["beyond_tolerance"]
     )
+
+
+def test_a_step_launches_less_and_moves_fewer_bytes_than_splatfactos(trainer_of, gpu):
+    """Ours with everything that falls on some steps only: depth, the priors and the PSNR."""
+    pytest.importorskip("triton")
+    trainer = trainer_of("splatfacto-lpm")
+    waits_in(trainer, ROUND + 1, gpu)
+    splatfacto_step = splatfacto_steps(trainer.pipeline)
+    splatfacto_step(), gpu.reset(), splatfacto_step()
+    launches, moved = gpu.operations.total(), gpu.bytes.total()
+    waits_in(trainer, ROUND + 20, gpu)
+    assert gpu.operations["_triton_loss"] == 1
+    assert gpu.operations.total() < launches and gpu.bytes.total() < moved
+
+
+def test_photographs_that_do_not_fit_are_copied_ahead_without_a_wait(trainer_of, gpu, monkeypatch):
+    monkeypatch.setattr(photographs, "GPU_MEMORY_SHARE", 0)
+    trainer = trainer_of("splatfacto-lpm-paper")
+    data = trainer.pipeline.datamanager
+    for step in 1, 2:  # at a quarter of the resolution
+        waits = waits_in(trainer, step, gpu)
+    assert all(name.startswith("gsplat.") for name in waits) and not trainer.pipeline.model._pyramid._reduced
+    ((following, copy),) = data._batches._ahead.items()
+    image, stored = data.next_train(3)[1]["image"], data.cached_train[following]["image"]
+    assert image is copy.result()[0]["image"] and image.is_cuda and stored.is_cpu
+    assert image.dtype == torch.uint8 and image.cpu().equal(stored)
+
+
+def test_a_step_on_those_in_view_changes_no_others(trainer_of, gpu, monkeypatch):
+    monkeypatch.setattr("lpm_nerfstudio.plugin.runs.step.share_in_view", lambda *_: 0)
+    trainer = trainer_of("splatfacto-lpm")
+    model = trainer.pipeline.model
+    model.gauss_params["means"].data[::2] *= 100
+    waits_in(trainer, ROUND + 1, gpu)
+    before = model.gauss_params["opacities"].detach().clone()
+    waits_in(trainer, ROUND + 3, gpu)
+    changed = (model.gauss_params["opacities"] != before).nonzero()[:, 0].tolist()
+    assert set() < set(changed) <= set(model.info["rows"].tolist()) < set(range(model.num_points))
+
+
+@pytest.mark.parametrize("kernel", [lambda *_: 1 / 0, lambda image, *_: image.sum()])
+def test_a_triton_that_fails_or_is_wrong_is_not_used(kernel, gpu, monkeypatch, capsys):
+    monkeypatch.setattr(pytest.importorskip("lpm_nerfstudio.render.triton_loss").TritonLoss, "apply", kernel)
+    rendered, photograph = torch.rand(2, 20, 30, 3)
+    result = loss.photometric_loss(rendered.to("cuda"), photograph.to("cuda"), 0.2)
+    assert result.item() == pytest.approx(loss.photometric_loss(rendered, photograph, 0.2).item(), rel=1e-4)
+    assert "Triton failed" in capsys.readouterr().out
 
 
 def test_mcmc_waits_only_when_it_moves_gaussians(trainer_of, gpu):
