@@ -7,7 +7,6 @@ import pytest
 import run_faults as faults
 import torch
 import yaml
-from reference.street import write_street
 from run_commands import (
     METHODS,
     PAPER,
@@ -21,6 +20,8 @@ from run_commands import (
     run,
     summary_of,
 )
+
+from reference.street import write_street
 
 
 def settings_of(folder):
