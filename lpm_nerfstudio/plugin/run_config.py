@@ -6,7 +6,7 @@ is slow to import waits until it is needed.
 
 import os
 from copy import deepcopy
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -82,7 +82,7 @@ class _TrainerState(_Unstored):
     """When the command started, as `time.time` counts."""
     _folder = None
     _asked_machine = None
-    """The real settings, while `machine` holds those for nerfstudio's launcher."""
+    """The real settings, while `machine` shows nerfstudio one process. The trainer starts the others."""
     _derived = ()
     """The settings that `fit_schedules` has filled in."""
 
@@ -227,11 +227,7 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
         """`ns-train` calls this before it reads the device. The trainer writes the file, once it holds the folder."""
         self.resolve()
         if self.machine.ranks > 1 and self._asked_machine is None:
-            from lpm_nerfstudio.plugin.ranks.launch import as_nerfstudio_should_launch
-
-            self._asked_machine, self.machine = self.machine, as_nerfstudio_should_launch(self.machine)
-            if self.origin is not None and self.machine.ranks > 1:
-                self.origin = self.origin.unread()  # This process will only wait for the ranks.
+            self._asked_machine, self.machine = self.machine, replace(self.machine, num_devices=1, num_machines=1)
 
     @exit_on_user_error()
     def setup(self, **kwargs: Any) -> "LpmTrainer":

@@ -3,17 +3,12 @@
 import hashlib
 import json
 import os
-import pickle
 import threading
-from dataclasses import replace
 from functools import partial
-from multiprocessing.reduction import ForkingPickler
-from types import SimpleNamespace
 
 import psutil
 import torch
 import torch.distributed as dist
-from nerfstudio.scripts import train
 
 from lpm_nerfstudio.plugin.model import LpmModel
 from lpm_nerfstudio.plugin.ranks import launch, replica
@@ -124,23 +119,6 @@ def have_no_room_for_a_copy(model):
 
 def have_no_room_in_the_strategy(model):
     _fail_once(type(model.strategy), "_perturb")
-
-
-def launch_as_for_gpus():
-    """Nerfstudio's own launcher and worker, with the settings that it gets for GPUs, but over gloo."""
-    usual = launch.as_nerfstudio_should_launch
-    launch.as_nerfstudio_should_launch = lambda machine: replace(
-        usual(replace(machine, device_type="cuda")), device_type="cpu"
-    )
-    two_gpus = SimpleNamespace(is_available=lambda: True, device_count=lambda: 2)
-    train.torch = SimpleNamespace(cuda=two_gpus, manual_seed=torch.manual_seed)
-
-    def spawn(worker, args, **options):
-        sent = ForkingPickler.dumps(args)
-        assert len(sent) < 50_000, "The checkpoint must not travel with the config."
-        return torch.multiprocessing.start_processes(worker, pickle.loads(sent), start_method="fork", **options)
-
-    train.mp = SimpleNamespace(spawn=spawn)
 
 
 def die_before_meeting():

@@ -143,16 +143,6 @@ def test_a_signal_to_either_rank_stops_both_and_they_resume_exactly(capture, pai
     assert_same_training(folder_of(tmp_path), folder_of(pair))
 
 
-def test_nerfstudios_launcher_for_gpus_gives_its_ranks_the_run_to_resume(pair, tmp_path):
-    folder = shutil.copytree(folder_of(pair), tmp_path / "moved")
-    checkpoints(folder)[-1].unlink()
-    before = forked(ranks.launch_as_for_gpus, faults.at_step(15, ranks.note_addresses, tmp_path))
-    assert "after step 13" in resume(folder, before=before).succeeded().output
-    assert_same_training(folder, folder_of(pair))
-    assert "dist_url: auto" in (folder / "config.yml").read_text()
-    assert_on_loopback(tmp_path)
-
-
 def test_a_checkpoint_resumes_on_any_number_of_devices(pair, tmp_path):
     folder = shutil.copytree(folder_of(pair), tmp_path / "run")
     checkpoints(folder)[-1].unlink()

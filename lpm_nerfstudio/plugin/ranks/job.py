@@ -17,7 +17,7 @@ from lpm_nerfstudio.plugin.cameras import to_views
 from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.ranks.group import Group
-from lpm_nerfstudio.plugin.ranks.launch import CpuRanks
+from lpm_nerfstudio.plugin.ranks.launch import LocalRanks
 from lpm_nerfstudio.plugin.ranks.replica import Replica
 from lpm_nerfstudio.plugin.ranks.step import SharedStepper
 from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
@@ -67,12 +67,12 @@ class SeveralRanks(Ranks):
 
     def __init__(self, config: LpmTrainerConfig, local_rank: int) -> None:
         super().__init__(config)
-        machine, self._started = config.machine, CpuRanks()
+        machine, self._started = config.machine, LocalRanks()
         if not dist.is_initialized():
             self._started.start(config)
         with self._started.ended_on_failure():
             if machine.device_type == "cuda":
-                torch.cuda.set_device(local_rank)  # Nerfstudio leaves every rank on the first GPU.
+                torch.cuda.set_device(local_rank)
             torch.set_num_threads(max(1, torch.get_num_threads() // machine.num_devices))
             share_memory_between(machine.num_devices)
             self._group = Group()
@@ -146,4 +146,5 @@ class SeveralRanks(Ranks):
 
     def leave(self) -> None:
         self._group.wait()
+        dist.destroy_process_group()
         self._started.end()

@@ -1,4 +1,4 @@
-"""Starts a machine's ranks. Nerfstudio does that for GPUs, and refuses to for a CPU."""
+"""Starts a machine's ranks. Nerfstudio's launcher refuses a CPU, and reports success for a job that was interrupted."""
 
 import atexit
 import copyreg
@@ -16,7 +16,6 @@ from dataclasses import replace
 from multiprocessing import connection, reduction
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
@@ -35,19 +34,12 @@ def _with_what_is_unstored(config: object) -> tuple:
     """A rank needs what `config.yml` leaves out, such as the run that is continued."""
     state = dict(vars(config))
     if state.get("origin") is not None:
-        state["origin"] = state["origin"].unread()
+        state["origin"] = replace(state["origin"])  # without its checkpoint, which the first rank sends
     return copyreg.__newobj__, (type(config),), state  # type: ignore[attr-defined]
 
 
 for _class in LpmTrainerConfig, LpmDatamanagerConfig:
     reduction.register(_class, _with_what_is_unstored)
-
-
-def as_nerfstudio_should_launch(machine: LpmMachineConfig) -> LpmMachineConfig:
-    """The settings to show `ns-train`: a single process on a CPU, which will start the others."""
-    if machine.device_type == "cpu":
-        return replace(machine, num_devices=1, num_machines=1)
-    return replace(machine, dist_url=_meeting_place(machine))
 
 
 def _meeting_place(machine: LpmMachineConfig) -> str:
@@ -62,7 +54,7 @@ def _meeting_place(machine: LpmMachineConfig) -> str:
     return "file:///" + Path(folder, "store").as_posix().lstrip("/")
 
 
-class CpuRanks:
+class LocalRanks:
     """This process becomes the machine's first rank, so it keeps the terminal, the signals and the exit status."""
 
     def __init__(self) -> None:
@@ -139,13 +131,14 @@ def _follow(config: LpmTrainerConfig, local_rank: int, url: str) -> None:
 
 def _meet(machine: LpmMachineConfig, local_rank: int, url: str) -> None:
     rank, place = machine.machine_rank * machine.num_devices + local_rank, urlsplit(url)
+    backend = "cpu:gloo,cuda:nccl" if machine.device_type == "cuda" and dist.is_nccl_available() else "gloo"
+    store = None
     try:
-        where: dict[str, Any] = {"init_method": url}
         if place.hostname in _LOOPBACK_HOSTS:  # Left to itself, the store listens on every interface.
             listener = socket.create_server(("127.0.0.1", place.port)).detach() if rank == 0 else None
             address = "127.0.0.1", place.port or 0, machine.ranks, rank == 0
-            where = {"store": dist.TCPStore(*address, timeout=PATIENCE, master_listen_fd=listener)}
-        dist.init_process_group("gloo", rank=rank, world_size=machine.ranks, timeout=PATIENCE, **where)
+            store = dist.TCPStore(*address, timeout=PATIENCE, master_listen_fd=listener)
+        dist.init_process_group(backend, url if store is None else None, PATIENCE, machine.ranks, rank, store)
     except (OSError, RuntimeError) as error:
         raise UserError(
             f"The ranks cannot meet at {url} ({str(error).splitlines()[0][:300]}). Give every machine the same "

@@ -1,17 +1,24 @@
 """Makes every rank's model the first's: at the start, after a refinement, and when memory has run out."""
 
-from typing import Any
+from typing import TypedDict, cast
 
 import torch
 from nerfstudio.engine.optimizers import Optimizers
 from torch import Tensor
 
+from lpm_nerfstudio.density.population import State
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.model import LpmModel
 from lpm_nerfstudio.plugin.ranks.group import Group
 from lpm_nerfstudio.plugin.runs.checkpoints import random_state, restore_random_state
 from lpm_nerfstudio.plugin.runs.files import mapped_tensors
 from lpm_nerfstudio.plugin.runs.step import MEMORY_ATTEMPTS, if_memory_allows
+
+
+class _Copy(TypedDict):
+    parameters: dict[str, Tensor]
+    moments: dict[str, dict[int, dict[str, Tensor]]]
+    strategy: State
 
 
 class Replica:
@@ -36,7 +43,7 @@ class Replica:
     def _copy(self) -> bool:
         """Whether every rank had room."""
         ranks, device = self._ranks, self._model.device
-        own = self._state() if ranks.is_first else {}
+        own = self._state() if ranks.is_first else cast(_Copy, {})
         outline, random = ranks.message_of(0, (mapped_tensors(own, _without_values), random_state(device)))
         if ranks.is_first:
             state = if_memory_allows(lambda: mapped_tensors(own, lambda values: values.to(device).contiguous()))
@@ -51,14 +58,14 @@ class Replica:
             restore_random_state(random, device)
         return True
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> _Copy:
         return {
             "parameters": {name: values.detach() for name, values in self._model.named_parameters()},
             "moments": {name: optimizer.state_dict()["state"] for name, optimizer in self._optimizers.items()},
             "strategy": self._model.strategy_state | {"error_maps": []},
         }
 
-    def _adopt(self, state: dict[str, Any]) -> None:
+    def _adopt(self, state: _Copy) -> None:
         model, successors = self._model, {}
         for path, old in list(model.named_parameters()):
             owner, _, name = path.rpartition(".")

@@ -53,10 +53,6 @@ class Origin:
     def checkpoint(self) -> Checkpoint | None:
         return None if self.file is None else read_checkpoint(self.file)
 
-    def unread(self) -> "Origin":
-        """Without the checkpoint's tensors, which another process reads for itself if it needs them."""
-        return replace(self)
-
     @property
     def is_splatfacto(self) -> bool:
         return self.checkpoint is not None and "format_version" not in self.checkpoint
