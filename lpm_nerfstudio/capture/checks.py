@@ -1,12 +1,14 @@
-"""Size limits, and what the cameras and points of any capture must satisfy."""
+"""Size limits, and what the cameras, points and times of any capture must satisfy."""
 
+import math
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from lpm_nerfstudio.capture.lens import Lens
-from lpm_nerfstudio.capture.scene import Capture, Photograph, without
+from lpm_nerfstudio.capture.scene import Capture, Photograph, note, without
 from lpm_nerfstudio.capture.undistortion import undistorted_cameras
 from lpm_nerfstudio.errors import UserError
 
@@ -107,4 +109,28 @@ def no_baseline(source: object) -> UserError:
         f"The images of {source} were all taken from one place, so they tell nothing about depth. Move the camera "
         "between shots: walk around the subject rather than turn on the spot. If the subject was on a turntable, put "
         "masks of it in masks/, white on black."
+    )
+
+
+def with_checked_times(capture: Capture, max_instants: int | None) -> Capture:
+    """Either every photograph has a time, from 0 at the first instant to 1 at the last, or none has."""
+    photographs = capture.photographs
+    untimed = [each.name for each in photographs if each.time is None or not math.isfinite(each.time)]
+    if 0 < len(untimed) <= len(photographs) / 10:
+        capture = without(capture, dict.fromkeys(untimed, "the time is missing or not a number"))
+        photographs, untimed = capture.photographs, []
+    if untimed and max_instants:
+        raise UserError(f"{untimed[0]} of {capture.source} has no time. Give it one, or leave out --max-instants.")
+    if all(each.time is None for each in photographs):
+        return capture
+    times = [] if untimed else sorted({each.time or 0.0 for each in photographs})[:max_instants]
+    if times:
+        photographs = [each for each in photographs if (each.time or 0.0) <= times[-1]]
+        check_count(capture.source, len(photographs))
+    # Scaled here, in double precision: single precision cannot tell apart the seconds since 1970.
+    shares = {time: (time - times[0]) / (times[-1] - times[0]) for time in times} if len(times) > 1 else {}
+    return replace(
+        capture,
+        photographs=[replace(each, time=shares.get(each.time or 0.0)) for each in photographs],
+        notes=capture.notes + note("All times are ignored, because these have none", untimed),
     )

@@ -29,6 +29,11 @@ def find_models(folder: Path) -> list[Path]:
     return []
 
 
+def model_folders(project: Path) -> list[Path]:
+    """Where a model usually lies, whether or not one does."""
+    return [project / name for name in ("sparse/0", "sparse", "colmap/sparse/0")]
+
+
 def read_project(folders: list[Path], finder: Finder) -> Capture:
     """The model with the most images, or of equals the first."""
     models = {folder: load_model(folder) for folder in folders}

@@ -5,19 +5,18 @@ from functools import reduce
 from pathlib import Path, PurePosixPath
 
 from lpm_nerfstudio.capture import colmap, panoptic, transforms, video_rig
-from lpm_nerfstudio.capture.agreement import combined
-from lpm_nerfstudio.capture.checks import check_baseline, check_count, with_valid_cameras
+from lpm_nerfstudio.capture.checks import check_baseline, check_count, with_checked_times, with_valid_cameras
 from lpm_nerfstudio.capture.files import IMAGES_FOLDER, Finder, files_in, is_media, visible
 from lpm_nerfstudio.capture.fitting import fitted
 from lpm_nerfstudio.capture.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from lpm_nerfstudio.capture.lens import LensKind
 from lpm_nerfstudio.capture.mask_checks import with_checked_masks
+from lpm_nerfstudio.capture.merging import combined
 from lpm_nerfstudio.capture.outliers import without_outliers
 from lpm_nerfstudio.capture.point_cloud import with_point_cloud_from
 from lpm_nerfstudio.capture.poses.folds import checked_for_folds
 from lpm_nerfstudio.capture.poses.metres import KnownDistance, in_metres
 from lpm_nerfstudio.capture.scene import Capture, note
-from lpm_nerfstudio.capture.splits import with_checked_times
 from lpm_nerfstudio.capture.twins import without_twins
 from lpm_nerfstudio.capture.unposed import WHAT_WORKS, read_folder, read_video
 from lpm_nerfstudio.errors import UserError
@@ -71,18 +70,28 @@ def _open_folder(folder: Path, downscale_factor: int | None, lens: LensKind, max
     if _has_poses(folder):
         finder = Finder()
         return _completed(_read_poses(folder, finder), folder, downscale_factor, finder)
-    contents = visible(folder)
-    inner = [path for path in contents if path.is_dir() and (_has_poses(path) or video_rig.is_video_rig(path))]
-    if not inner or any(path.suffix.lower() in IMAGE_SUFFIXES for path in contents):
+    if not (inner := _captures_inside(folder)):
         return read_folder(folder, lens)
     if len(inner) > 1:
         raise UserError(f"{folder} holds {len(inner)} captures. Give --data one of them, such as {inner[0]}.")
     capture = _open_folder(inner[0], downscale_factor, lens, max_instants)
     used = {parent for each in capture.photographs for parent in each.path.parents}
-    others = [path for path in contents if path not in used and path not in inner]
+    others = [path for path in visible(folder) if path not in used and path not in inner]
     others = [path for path in others if any(map(is_media, files_in(path) if path.is_dir() else [path]))]
     notes = note(f"Left out, because they are not part of {inner[0].name}", [path.name for path in others])
     return replace(capture, notes=capture.notes + notes)
+
+
+def brings_poses(data: Path) -> bool:
+    return _has_poses(data) or bool(_captures_inside(data)) if data.is_dir() else not is_media(data)
+
+
+def _captures_inside(folder: Path) -> list[Path]:
+    """None if it has photographs of its own."""
+    contents = visible(folder)
+    if any(path.suffix.lower() in IMAGE_SUFFIXES for path in contents):
+        return []
+    return [path for path in contents if path.is_dir() and (_has_poses(path) or video_rig.is_video_rig(path))]
 
 
 def _is_blender(folder: Path) -> bool:
@@ -114,6 +123,7 @@ def _completed(capture: Capture, project: Path, downscale_factor: int | None, fi
     # A .ply is in the coordinates of the file beside it, which for a list of cameras are ours.
     to_world = capture.input_to_world if capture.source.is_dir() else None
     capture = with_point_cloud_from(capture, [project, project / "dense"], to_world)
+    capture = with_point_cloud_from(capture, colmap.model_folders(project), capture.input_to_world)
     notes = note("Left out, because there is no pose for them", _unposed_beside(capture, project))
     return fitted(replace(capture, notes=capture.notes + notes), project, downscale_factor, finder)
 

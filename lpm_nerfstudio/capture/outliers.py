@@ -59,7 +59,7 @@ def _with_fitting_points(capture: Capture) -> Capture:
     errors = np.array([track_error(each, capture.points) for each in evenly(capture.photographs, 100)])
     if (errors <= WORST_TRACK_ERROR).sum() > (errors > WORST_TRACK_ERROR).sum():
         return capture
-    untracked = [replace(each, point_ids=each.point_ids[:0], rays=each.rays[:0]) for each in capture.photographs]
+    untracked = [each.without_tracks() for each in capture.photographs]
     notes = (f"The tracks of {capture.source} contradict its cameras, and are not used.",) * bool((errors > 0).any())
     capture = replace(capture, photographs=untracked, notes=capture.notes + notes)
     training, points = split(capture)[0], thinned(capture.points)

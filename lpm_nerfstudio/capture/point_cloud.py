@@ -38,7 +38,8 @@ def with_point_cloud_from(capture: Capture, folders: Sequence[Path], to_world: n
     paths = usual[:1] or [path for path in paths if not _is_splat(path)]
     if len(paths) != 1:
         names = [path.name for path in paths]
-        return replace(capture, notes=capture.notes + note("Not read as seed points. Name one points3D.ply", names))
+        unread = note("Not read as seed points. Name one points3D.ply", names)
+        return replace(capture, notes=tuple(dict.fromkeys(capture.notes + unread)))
     return with_point_cloud(capture, paths[0], to_world)
 
 

@@ -45,6 +45,12 @@ class Photograph:
     def centre(self) -> np.ndarray:
         return self.camera_to_world[:3, 3]
 
+    def without_tracks(self) -> "Photograph":
+        return replace(self, point_ids=self.point_ids[:0], rays=self.rays[:0])
+
+    def also_seeing(self, point_ids: np.ndarray, rays: np.ndarray) -> "Photograph":
+        return replace(self, point_ids=np.append(self.point_ids, point_ids), rays=np.vstack([self.rays, rays]))
+
 
 @dataclass(frozen=True)
 class Georeference:

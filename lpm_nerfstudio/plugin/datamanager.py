@@ -17,7 +17,7 @@ from lpm_nerfstudio.plugin.compat import without_file_cache
 from lpm_nerfstudio.plugin.dataset import PinholeDataset
 from lpm_nerfstudio.plugin.photographs import ImageCache, PhotographDatamanager, photograph_of
 from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig
-from lpm_nerfstudio.plugin.runs.cameras import StoredDataset, StoredParser, stored_parser
+from lpm_nerfstudio.plugin.runs.cameras import GivenParser, StoredDataset, StoredParser, config_of, stored_parser
 from lpm_nerfstudio.plugin.uploads import Uploads
 from lpm_nerfstudio.views import Matches
 
@@ -30,10 +30,10 @@ class LpmDatamanager(PhotographDatamanager):
     def __init__(self, config: LpmDatamanagerConfig, **kwargs: Any) -> None:
         config.dataparser.data = config.data or config.dataparser.data
         if config.extension is not None:
-            parser = config.extension.parser(config.dataparser)
+            parser = config_of(GivenParser(config.dataparser, config.extension.splits))
         else:
             stored = stored_parser(config.earlier_run, config.dataparser)
-            parser = stored.as_config() if stored else config.dataparser
+            parser = config_of(stored) if stored else config.dataparser
         try:
             super().__init__(replace(config, dataparser=parser), **kwargs)
         except EOFError:

@@ -48,6 +48,11 @@ class PinholeDataset(InputDataset):
         return np.array(image.resize(size, Image.Resampling.BILINEAR, (0, 0, right, bottom)))
 
 
+def videos_of(metadata: dict, views: int) -> list[str | None]:
+    """The video that each view was taken from. The first release took one only."""
+    return metadata.get("videos") or [metadata.get("video", {}).get("path")] * views
+
+
 def with_frames_restored(paths: list[Path], metadata: dict) -> list[Path]:
     """The images of a stored run, with the frames that the cache has lost taken from their videos again."""
     from lpm_nerfstudio.capture.video import frames_of
@@ -56,8 +61,7 @@ def with_frames_restored(paths: list[Path], metadata: dict) -> list[Path]:
     if (rig := metadata.get("rig")) and is_video_rig(Path(rig["path"])):
         folder = rig_frames(Path(rig["path"]), *rig["settings"])
         return [folder / path.parent.name / path.name for path in paths]
-    # The first release took one video only.
-    videos = metadata.get("videos") or [metadata.get("video", {}).get("path")] * len(paths)
+    videos = videos_of(metadata, len(paths))
     lost = {video for video, path in zip(videos, paths, strict=True) if video and not path.exists()}
     folders = {video: frames_of(Path(video))[0] for video in lost if Path(video).is_file()}
     return [folders.get(video, path.parent) / path.name for video, path in zip(videos, paths, strict=True)]

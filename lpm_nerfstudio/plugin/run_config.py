@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
     from lpm_nerfstudio.plugin.pipeline import LpmPipeline
     from lpm_nerfstudio.plugin.runs.additions import Extension
-    from lpm_nerfstudio.plugin.runs.resume import Origin
+    from lpm_nerfstudio.plugin.runs.origin import Origin
     from lpm_nerfstudio.plugin.trainer import LpmTrainer
 
     Dataparser = DataParserConfig
@@ -274,7 +274,8 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
         self._derived = tuple(setting.path for setting in unset if setting.value is not None)
 
     def _inherit_from(self, path: Path) -> None:
-        from lpm_nerfstudio.plugin.runs.resume import find_origin, inherit_settings
+        from lpm_nerfstudio.plugin.runs.origin import find_origin
+        from lpm_nerfstudio.plugin.runs.resume import inherit_settings
 
         self.origin = origin = find_origin(path, self)
         inherit_settings(self, origin)
@@ -282,8 +283,8 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
         self.load_dir = self.load_step = self.load_checkpoint = None
 
     def _follow_capture(self, origin: "Origin", is_given: bool) -> None:
+        from lpm_nerfstudio.plugin.runs.additions import follow_capture
         from lpm_nerfstudio.plugin.runs.console import explained_endings
-        from lpm_nerfstudio.plugin.runs.resume import follow_capture
 
         with explained_endings(origin.folder):
             follow_capture(self, origin, is_given)

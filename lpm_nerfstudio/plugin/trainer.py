@@ -33,9 +33,10 @@ from lpm_nerfstudio.plugin.runs.checkpoints import Checkpoint, restore_training_
 from lpm_nerfstudio.plugin.runs.console import deferred_signals, stop
 from lpm_nerfstudio.plugin.runs.folder import RunFolder
 from lpm_nerfstudio.plugin.runs.forecast import Deadline, Forecast
+from lpm_nerfstudio.plugin.runs.origin import Origin
 from lpm_nerfstudio.plugin.runs.progress import Progress, summarise
-from lpm_nerfstudio.plugin.runs.resume import Origin
 from lpm_nerfstudio.plugin.runs.step import DivergenceCheck, Outcome
+from lpm_nerfstudio.plugin.runs.warm_start import warm_start
 from lpm_nerfstudio.plugin.viewer.outputs import LoggedPictures
 from lpm_nerfstudio.plugin.viewer.viewer import LpmViewer, start_viewer
 from lpm_nerfstudio.render.threads import on_free_cores
@@ -127,7 +128,7 @@ class LpmTrainer(Trainer):
         model = self.pipeline.model
         if extension := self.config.pipeline.datamanager.extension:
             print(*extension.notes, f"Starting from the Gaussians of {origin.folder}", sep="\n")
-            extension.load(self.pipeline, checkpoint["pipeline"])
+            warm_start(self.pipeline, checkpoint["pipeline"], extension)
             self.optimizers = self.setup_optimizers()
         elif origin.is_splatfacto:
             self.pipeline.load_pipeline(checkpoint["pipeline"], 0)
@@ -264,8 +265,7 @@ class LpmTrainer(Trainer):
                 self._divergence.check_scene(step)
                 if self._deadline is not None:
                     self._folder.write_config()  # with the length that is now planned
-                state = training_state(self.pipeline, self.optimizers)
-                self._folder.write_checkpoint({"step": step, "train_seconds": self.train_seconds} | state)
+                self._folder.write_checkpoint(training_state(self.pipeline, self.optimizers, step, self.train_seconds))
 
     def _update_viewer_state(self, step: int) -> None:
         if self.viewer_state is not None and self.viewer_state.render_statemachines:

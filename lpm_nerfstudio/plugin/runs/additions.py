@@ -1,39 +1,30 @@
-"""`--load-dir RUN --data MORE`: brings new or changed photographs into the coordinates of an earlier run."""
+"""`--load-dir RUN --data MORE`: notices how a capture differs from the run's, and plans a branch that takes it in."""
 
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-import torch
-from nerfstudio.data.dataparsers.base_dataparser import DataParser, DataParserConfig, DataparserOutputs
-from scipy.spatial import KDTree
-from scipy.spatial.transform import Rotation
-from torch import Tensor
+from nerfstudio.data.dataparsers.base_dataparser import DataParser, DataparserOutputs
 
+from lpm_nerfstudio.capture.additions import split_as_before, with_additions
 from lpm_nerfstudio.capture.files import Finder
-from lpm_nerfstudio.capture.images import IMAGE_SUFFIXES, read_header
-from lpm_nerfstudio.capture.layout import open_capture
+from lpm_nerfstudio.capture.images import read_header
 from lpm_nerfstudio.capture.masks import mask_turns
-from lpm_nerfstudio.capture.poses.posing import posed
 from lpm_nerfstudio.capture.scene import OPENCV_TO_OPENGL, Capture, Photograph, note
-from lpm_nerfstudio.capture.splits import split
-from lpm_nerfstudio.capture.unposed import read_folder
-from lpm_nerfstudio.density.seeding import has_points
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.capture_outputs import outputs_of
+from lpm_nerfstudio.plugin.compat import typed_flags
 from lpm_nerfstudio.plugin.dataparser import CaptureParserConfig
-from lpm_nerfstudio.plugin.dataset import PinholeDataset, with_frames_restored
-from lpm_nerfstudio.plugin.pipeline import LpmPipeline
-from lpm_nerfstudio.plugin.runs.checkpoints import GAUSSIANS
-from lpm_nerfstudio.plugin.runs.inventory import Changes, digest_of
-from lpm_nerfstudio.views import Views
+from lpm_nerfstudio.plugin.dataset import PinholeDataset, videos_of, with_frames_restored
+from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
+from lpm_nerfstudio.plugin.runs.cameras import stored_parser
+from lpm_nerfstudio.plugin.runs.inventory import Changes, compare, digest_of
+from lpm_nerfstudio.plugin.runs.origin import Origin
+from lpm_nerfstudio.plugin.runs.resume import TRAINED_START, without_derived
+from lpm_nerfstudio.shell import command_line
 
-_SAME_POSE = 0.005
-"""In radians and in the run's units, in which the cameras are about 1 from the scene."""
-_ALIGNED_WITHIN = 0.05
-_BARE_BEYOND = 3  # standard deviations
+_SHORTEST_EXTENSION, _STEPS_PER_NEW_VIEW = 0.15, 10
 
 
 @dataclass(frozen=True)
@@ -47,43 +38,59 @@ class Extension:
     notes: tuple[str, ...]
     seconds: float
 
-    def parser(self, config: DataParserConfig) -> DataParserConfig:
-        """A config whose `setup` gives these views."""
-        splits = self.splits | {"val": self.splits["test"]}
-        parser = SimpleNamespace(includes_time=False, get_dataparser_outputs=lambda split: splits[split])
-        return replace(config, _target=lambda _: parser)  # type: ignore[arg-type]
 
-    def load(self, pipeline: LpmPipeline, state: dict[str, Tensor]) -> None:
-        """Gives the pipeline the earlier run's state, and keeps those of its own seeds that fill new places."""
-        views, own = torch.tensor(self.earlier_views), pipeline.state_dict()
-        state = dict(state)
-        has_seeds = has_points(pipeline.model.seed_points) or pipeline.model.strategy.lpm is not None
-        new_views = pipeline.training_views().to("cpu")[(views < 0) & has_seeds]
-        kept = _in_bare_places(own[f"{GAUSSIANS}means"].cpu(), own[f"{GAUSSIANS}scales"].cpu(), state, new_views)
-        for name in own.keys() & state.keys():
-            ours, theirs = own[name].cpu(), state[name]
-            if name.startswith(GAUSSIANS):
-                state[name] = torch.cat([theirs, ours[kept]]) if ours.shape[1:] == theirs.shape[1:] else theirs
-            elif (ours.shape[:1], theirs.shape[:1]) == ((len(views),), (self.earlier_count,)):
-                state[name] = ours.index_put((views >= 0,), theirs[views[views >= 0]])
-        pipeline.load_pipeline(state, 0)
-
-
-def _in_bare_places(seeds: Tensor, log_scales: Tensor, trained: dict[str, Tensor], views: Views) -> Tensor:
-    """Which seeds lie in one of the views and well away from every trained Gaussian."""
-    finite = trained[f"{GAUSSIANS}means"].isfinite().all(1)
-    distances, nearest = KDTree(trained[f"{GAUSSIANS}means"][finite].numpy()).query(seeds.numpy())
-    sizes = torch.maximum(log_scales.amax(1), trained[f"{GAUSSIANS}scales"][finite].amax(1)[nearest]).exp()
-    bare = (torch.from_numpy(distances) > _BARE_BEYOND * sizes).nonzero()[:, 0]
-    kept = torch.zeros(len(seeds), dtype=torch.bool)
-    for view in (views[index] for index in range(len(views))):
-        local = view.to_camera(seeds[bare])
-        pixels = view.to_pixels(local[:, :2] / local[:, 2:])
-        kept[bare] |= (local[:, 2] > 0) & ((pixels >= 0) & (pixels <= view.sizes)).all(1)
-    return kept
+def follow_capture(config: LpmTrainerConfig, origin: Origin, is_given: bool) -> None:
+    """If the capture differs from the earlier run's, plans a branch that takes it in. That needs `--data`."""
+    datamanager, earlier = config.pipeline.datamanager, origin.settings
+    data = datamanager.dataparser.data
+    if earlier is None or origin.checkpoint is None or not data.exists():
+        return
+    old = earlier.pipeline.datamanager.data or earlier.pipeline.datamanager.dataparser.data
+    as_it_was = replace(datamanager.dataparser, data=old)
+    if (parser := stored_parser(origin.folder, as_it_was)) is not None:
+        changes = parser.changes_in(data)
+    elif old.exists() and not old.samefile(data):
+        parser = as_it_was.setup()
+        paths = [path for split in ("train", "test") for path in parser.get_dataparser_outputs(split).image_filenames]
+        changes = compare({path: digest_of(path) for path in paths}, {path: path for path in paths}, data, [])
+        changes = replace(changes, is_exact=False)
+    else:  # The capture is about to be read anew.
+        return
+    added = changes.added if changes.is_exact or is_given else []
+    if not (changes.changed or added):
+        return
+    if not is_given:
+        names = note("Changed", [p.name for p in changes.changed]) + note("Added", [p.name for p in added])
+        command = command_line(["ns-train", config.method_name, "--load-dir", origin.folder, "--data", data])
+        raise UserError(
+            "\n".join([f"{data} is not as it was when {origin.folder} was trained.", *names])
+            + f"\nPut it back as it was to resume. To train on with it as it is, in a new run: {command}"
+        )
+    if (extension := _extend(parser, data, changes)) is not None:
+        if not origin.is_splatfacto:
+            _plan_extension(config, earlier, origin.checkpoint["step"], extension)
+        config.pipeline.datamanager.extension = extension
 
 
-def extend(earlier: DataParser, data: Path, changes: Changes) -> Extension | None:
+def _plan_extension(config: LpmTrainerConfig, earlier: LpmTrainerConfig, step: int, extension: Extension) -> None:
+    """A short run of its own, at full resolution, in proportion to what is new."""
+    typed, new_views = typed_flags(), extension.earlier_views.count(-1)
+    has_limit = bool(typed & {"max_num_iterations", "max_minutes"}) or config.max_num_iterations != earlier.length
+    if config.max_num_iterations is not None:
+        unfitted = without_derived(config, config.method_defaults())
+        config.pipeline, config.optimizers = unfitted.pipeline, unfitted.optimizers
+    if not has_limit:
+        share = max(_SHORTEST_EXTENSION, new_views / len(extension.earlier_views))
+        steps = round(share * earlier.length), _STEPS_PER_NEW_VIEW * new_views, earlier.length - step
+        config.max_num_iterations, config.max_minutes = max(*steps, 10), None
+    for name, value in TRAINED_START.items():
+        if f"pipeline.model.{name}" not in typed:
+            setattr(config.pipeline.model, name, value)
+    if "tracks" not in extension.splits["train"].metadata and config.pipeline.datamanager.matching.matcher == "tracks":
+        config.pipeline.datamanager.matching.matcher = "auto"
+
+
+def _extend(earlier: DataParser, data: Path, changes: Changes) -> Extension | None:
     """None if `data` holds nothing that the run has not had."""
     started, config = time.perf_counter(), earlier.config
     options = config if isinstance(config, CaptureParserConfig) else CaptureParserConfig()
@@ -93,27 +100,34 @@ def extend(earlier: DataParser, data: Path, changes: Changes) -> Extension | Non
         raise UserError(f"{data} is not the run's capture, and a capture with times cannot be added to. Train anew.")
     outputs, before = training._dataparser_outputs, _capture_of(training, held_out, factor)
     places = {each.path: _found_again(each.path, changes) for each in before.photographs}
-    known = [_moved(each, path, data) for each in before.photographs if (path := places[each.path])]
+    known = replace(before, photographs=[_moved(p, path, data) for p in before.photographs if (path := places[p.path])])
+    # Without a list of the run's files, all that it left out would seem to be new.
+    is_unchanged = not (changes.is_exact or changes.changed) and places.keys() <= changes.places.keys()
     try:
-        capture = _with_new_photographs(replace(before, photographs=known), before, data, options, changes)
+        capture = with_additions(known, before, data, changes.added, factor, options.lens, options.check_masks)
     except UserError:
-        if changes.is_exact or changes.changed or not places.keys() <= changes.places.keys():
-            raise
-        return None  # What seemed to be new had been left out of the run too.
+        if is_unchanged:
+            return None
+        raise
 
     masked = {places[each.path]: each.mask is not None for each in before.photographs}
-    new = [each for each in capture.photographs if each.path not in masked]
+    new = {each.path: each.name for each in capture.photographs if each.path not in masked}
     remasked = [each for each in capture.photographs if masked.get(each.path, bool(each.mask)) != bool(each.mask)]
     lost = [path.name for path, place in places.items() if place is None]
     if not (new or remasked or lost or changes.changed):
+        if not places.keys() <= changes.places.keys() and capture.notes:
+            raise UserError("\n".join([f"Nothing in {data} could be added to the run.", *capture.notes]))
+        print(*capture.notes, f"{data} adds nothing to the run.", sep="\n")
         return None
-    sides = _sides(capture, new, before, holds_out=options.eval_mode != "all")
-    splits = {name: _in_frame_of(outputs, capture, sides[name], factor) for name in sides}
+    sides = split_as_before(capture, new, before, holds_out=options.eval_mode != "all")
+    splits = {
+        name: _in_frame_of(outputs, capture, side, factor) for name, side in zip(("train", "test"), sides, strict=True)
+    }
     first_views = {places[path]: index for index, path in reversed(list(enumerate(outputs.image_filenames)))}
     paths = splits["train"].image_filenames  # A panorama gives several views.
     starts = {path: index for index, path in reversed(list(enumerate(paths)))}
     views = [first_views[path] + i - starts[path] if path in first_views else -1 for i, path in enumerate(paths)]
-    notes = note("New or changed photographs", [each.name for each in new]) + note("No longer there", lost)
+    notes = note("New or changed photographs", list(new.values())) + note("No longer there", lost)
     return Extension(splits, views, len(training), capture.notes + notes, time.perf_counter() - started)
 
 
@@ -123,7 +137,7 @@ def _capture_of(training: PinholeDataset, held_out: PinholeDataset, downscale_fa
     for side, dataset in ("train", training), ("test", held_out):
         metadata, tracks = dataset.metadata, dataset.metadata.get("tracks")
         dataset.image_filenames[:] = with_frames_restored(dataset.image_filenames, metadata)
-        videos = metadata.get("videos") or [metadata.get("video", {}).get("path")] * len(dataset)
+        videos = videos_of(metadata, len(dataset))
         poses = dataset._dataparser_outputs.cameras.camera_to_worlds.double().numpy() @ OPENCV_TO_OPENGL
         for view, (path, source) in enumerate(zip(dataset.image_filenames, dataset.sources, strict=True)):
             pose, turn = np.vstack([poses[view], (0, 0, 0, 1)]), source.pinhole.rotation
@@ -144,17 +158,12 @@ def _capture_of(training: PinholeDataset, held_out: PinholeDataset, downscale_fa
             if tracks is not None and side == "train":
                 seen = tracks.views == view
                 rays = np.column_stack([tracks.points[seen].numpy(), np.ones(int(seen.sum()))]) @ turn.T
-                photographs[path] = _also_seeing(photographs[path], tracks.point_ids[seen].numpy(), rays)
+                photographs[path] = photographs[path].also_seeing(tracks.point_ids[seen].numpy(), rays)
     capture = Capture(Path(), "run", list(photographs.values()))
     if "tracks" not in training.metadata:
         return capture
     points, colours = (training.metadata[name].numpy() for name in ("points3D_xyz", "points3D_rgb"))
     return replace(capture, points=points.astype(float), colours=colours)
-
-
-def _also_seeing(photograph: Photograph, point_ids: np.ndarray, rays: np.ndarray) -> Photograph:
-    all_ids = np.concatenate([photograph.point_ids, point_ids])
-    return replace(photograph, point_ids=all_ids, rays=np.vstack([photograph.rays, rays]))
 
 
 def _found_again(path: Path, changes: Changes) -> Path | None:
@@ -174,103 +183,6 @@ def _moved(photograph: Photograph, path: Path, data: Path) -> Photograph:
     if found := Finder().mask(path, data):
         mask, turns = found, turns if mask else mask_turns(found, read_header(path), not photograph.upright)
     return replace(photograph, name=path.relative_to(data).as_posix(), path=path, mask=mask, mask_turns=turns)
-
-
-def _with_new_photographs(
-    known: Capture, before: Capture, data: Path, options: CaptureParserConfig, changes: Changes
-) -> Capture:
-    """Takes the poses that `data` brings if they can be aligned with the run's, and finds the others."""
-
-    def fixed(capture: Capture) -> list[Photograph]:
-        return [replace(each, point_ids=each.point_ids[:0], rays=each.rays[:0]) for each in capture.photographs]
-
-    found = open_capture(data, options.downscale_factor, options.lens, None, options.check_masks)
-    aligned = _aligned(found, known.photographs, "path") or _aligned(found, before.photographs, "file name")
-    if aligned is None:
-        return _merged(known, read_folder(data if data.is_dir() else data.parent, options.lens, fixed(known)))
-    capture = _merged(known, aligned)
-    # Photographs that were put beside those of a COLMAP project are not in its model.
-    used = {path for each in capture.photographs for path in (each.path, each.mask)}
-    folders = {each.path.parent for each in capture.photographs}
-    beside = [path for path in changes.added if path.parent in folders and path not in used]
-    unposed = {path.name: path for path in beside if path.suffix.lower() in IMAGE_SUFFIXES}
-    if unposed and changes.has_poses:
-        capture = _merged(capture, posed(data, unposed, data, options.lens, fixed(capture)))
-    return capture
-
-
-def _aligned(capture: Capture, anchors: list[Photograph], by: str) -> Capture | None:
-    """The capture in the coordinates of those `anchors` that it also has. None if too few of them agree."""
-
-    def key(photograph: Photograph) -> object:
-        return photograph.path if by == "path" else photograph.path.name
-
-    targets = {key(each): each.camera_to_world for each in anchors}
-    pairs = [(each.camera_to_world, targets[key(each)]) for each in capture.photographs if key(each) in targets]
-    if len(pairs) < 3:
-        return None
-    theirs, ours = np.array(pairs).swapaxes(0, 1)
-    turn = Rotation.from_matrix(ours[:, :3, :3] @ theirs[:, :3, :3].swapaxes(1, 2)).mean().as_matrix()
-    source, target = theirs[:, :3, 3] @ turn.T, ours[:, :3, 3]
-    spreads = [np.median(np.linalg.norm(each - each.mean(0), axis=1)) for each in (source, target)]
-    scale = spreads[1] / spreads[0]
-    shift = np.median(target - scale * source, axis=0)
-    if not np.median(np.linalg.norm(scale * source + shift - target, axis=1)) < _ALIGNED_WITHIN * spreads[1]:
-        return None
-
-    def moved(photograph: Photograph) -> Photograph:
-        pose = np.eye(4)
-        pose[:3, :3], pose[:3, 3] = turn @ photograph.camera_to_world[:3, :3], scale * turn @ photograph.centre + shift
-        return replace(photograph, camera_to_world=pose)
-
-    points = scale * capture.points @ turn.T + shift
-    return replace(capture, photographs=list(map(moved, capture.photographs)), points=points)
-
-
-def _merged(first: Capture, second: Capture) -> Capture:
-    """Both are in the same coordinates. A photograph that both have keeps its side, and takes the second's camera."""
-    photographs = {each.path: each for each in first.photographs}
-    for each in second.photographs:
-        each = replace(each, point_ids=each.point_ids + len(first.points))
-        if old := photographs.get(each.path):
-            each = replace(each, splits=old.splits, video=each.video or old.video)
-            each = _also_seeing(each, old.point_ids, old.rays)
-        photographs[each.path] = each
-    return replace(
-        second,
-        photographs=list(photographs.values()),
-        points=np.vstack([first.points, second.points]),
-        colours=np.vstack([first.colours, second.colours]),
-        notes=first.notes + second.notes,
-    )
-
-
-def _sides(capture: Capture, new: list[Photograph], before: Capture, holds_out: bool) -> dict[str, list[Photograph]]:
-    """The run's photographs keep their side, as do copies and edits of them. Others are split as in a new run."""
-    new_paths = {each.path for each in new}
-    unmarked = [each if each.path in new_paths else replace(each, splits=frozenset()) for each in capture.photographs]
-    training, held_out = ({each.path for each in side} for side in split(replace(capture, photographs=unmarked)))
-    if not new_paths & training:
-        training, held_out = new_paths, set()
-    earlier, superseded = KDTree([_pose_key(each) for each in before.photographs]), set()
-
-    def sides_of(photograph: Photograph) -> frozenset[str]:
-        if photograph.path not in new_paths:
-            return photograph.splits
-        distance, nearest = earlier.query(_pose_key(photograph))
-        if distance < _SAME_POSE:
-            twin = before.photographs[nearest]
-            superseded.update([twin.path] if twin.path.name == photograph.path.name else [])
-            return twin.splits
-        return frozenset(["test" if photograph.path in held_out else "train"] if holds_out else ["train", "test"])
-
-    sides = [(each, sides_of(each)) for each in capture.photographs]
-    sides = [(each, its) for each, its in sides if each.path in new_paths or each.path not in superseded]
-    return {side: [each for each, its in sides if side in its] for side in ("train", "test")}
-
-
-def _pose_key(photograph: Photograph) -> np.ndarray:
-    return np.concatenate([photograph.centre, photograph.camera_to_world[:3, 2]])
 
 
 def _in_frame_of(

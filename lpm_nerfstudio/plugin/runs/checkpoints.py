@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict, cast
 
 import torch
 from nerfstudio.engine.optimizers import Optimizers
@@ -17,9 +17,20 @@ from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.runs.files import mapped_tensors, read_tensors, write_tensors
 
 if TYPE_CHECKING:
+    from lpm_nerfstudio.density.population import State
     from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 
-Checkpoint = dict[str, Any]
+
+class Checkpoint(TypedDict):
+    """Splatfacto's have only the first two entries."""
+
+    step: int
+    pipeline: dict[str, torch.Tensor]
+    train_seconds: float
+    optimizers: dict[str, dict[int, dict[str, torch.Tensor]]]
+    strategy: State
+    random: dict[str, torch.Tensor]
+
 
 GAUSSIANS = "_model.gauss_params."
 """How the names of the per-Gaussian tensors begin, in a checkpoint's `pipeline`."""
@@ -49,7 +60,7 @@ def read_checkpoint(path: Path, *, lazily: bool = False) -> Checkpoint:
     """One of ours or, without a `format_version`, one of Splatfacto's."""
     has_others = len(saved_steps(path.parent)) > 1
     remedy = "Remove it to use the checkpoint before it." if has_others else "Copy it again, or train again."
-    checkpoint = read_tensors(path, remedy, lazily=lazily)
+    checkpoint = cast(Checkpoint, read_tensors(path, remedy, lazily=lazily))
     if f"{GAUSSIANS}means" not in checkpoint.get("pipeline", ()):
         raise UserError(f"{path} holds no Gaussians. Give a checkpoint of splatfacto or of a splatfacto-lpm method.")
     return checkpoint
@@ -75,8 +86,10 @@ def restore_random_state(state: dict[str, torch.Tensor], device: torch.device) -
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
-def training_state(pipeline: LpmPipeline, optimizers: Optimizers) -> Checkpoint:
+def training_state(pipeline: LpmPipeline, optimizers: Optimizers, step: int, train_seconds: float) -> Checkpoint:
     return {
+        "step": step,
+        "train_seconds": train_seconds,
         "pipeline": dict(pipeline.state_dict()),
         "optimizers": {name: optimizer.state_dict()["state"] for name, optimizer in optimizers.optimizers.items()},
         "strategy": pipeline.model.strategy_state,

@@ -4,10 +4,10 @@ import os
 import pickle
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 import yaml
@@ -26,6 +26,7 @@ SUMMARY = "summary.json"
 FORMAT_VERSION = 1
 """Of checkpoints and stored cameras. Raise it when an older version would misread them."""
 
+Tree = TypeVar("Tree")
 _STAGED = ".partial"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, OSError, RuntimeError, EOFError, ValueError)
 
@@ -52,7 +53,7 @@ def write_text(run: Path, name: str, text: str) -> None:
 class _PortableDumper(yaml.Dumper):
     """Writes `Path` where YAML would write `PosixPath` or `WindowsPath`, which only one system can read."""
 
-    def represent_data(self, data: Any) -> yaml.Node:
+    def represent_data(self, data: object) -> yaml.Node:
         if isinstance(data, Path):
             self.alias_key = None
             return self.represent_sequence("tag:yaml.org,2002:python/object/apply:pathlib.Path", [data.as_posix()])
@@ -76,7 +77,7 @@ def read_settings(path: Path) -> TrainerConfig:
     return settings
 
 
-def write_tensors(path: Path, run: Path, contents: dict[str, Any]) -> None:
+def write_tensors(path: Path, run: Path, contents: Mapping[str, object]) -> None:
     assert is_plain(contents), "A file that cannot be read back must not replace one that can."
     with replacing(path, run) as staged:
         try:
@@ -86,7 +87,7 @@ def write_tensors(path: Path, run: Path, contents: dict[str, Any]) -> None:
             raise error.__context__ or error from None
 
 
-def read_tensors(path: Path, remedy: str, *, lazily: bool = False) -> dict[str, Any]:
+def read_tensors(path: Path, remedy: str, *, lazily: bool = False) -> dict[str, object]:
     """Runs no code from the file. `remedy` is what to do if it is damaged. `lazily` leaves the values on the disk."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -106,21 +107,21 @@ def read_tensors(path: Path, remedy: str, *, lazily: bool = False) -> dict[str, 
     return contents
 
 
-def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+def mapped(tree: Tree, change: Callable[[object], object]) -> Tree:
     """Nested dicts, lists and tuples, with `change` applied to everything else in them."""
     if isinstance(tree, dict):
-        return {key: mapped(value, change) for key, value in tree.items()}
+        return cast(Tree, {key: mapped(value, change) for key, value in tree.items()})
     if isinstance(tree, list | tuple):
         return type(tree)(mapped(value, change) for value in tree)
-    return change(tree)
+    return cast(Tree, change(tree))
 
 
-def is_plain(tree: Any) -> bool:
+def is_plain(tree: object) -> bool:
     """Whether `weights_only` can load it."""
     leaves: list[object] = []
     mapped(tree, leaves.append)
     return all(torch.is_tensor(leaf) or type(leaf) in (str, int, float, bool, type(None)) for leaf in leaves)
 
 
-def mapped_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    return mapped(tree, lambda value: change(value) if torch.is_tensor(value) else value)
+def mapped_tensors(tree: Tree, change: Callable[[torch.Tensor], object]) -> Tree:
+    return mapped(tree, lambda value: change(value) if isinstance(value, torch.Tensor) else value)
