@@ -11,11 +11,13 @@ from lpm_nerfstudio.capture.images import IMAGE_SUFFIXES, UNREADABLE_SUFFIXES, V
 
 REDUCED_IMAGES = re.compile(r"images_[0-9]+")
 IMAGES_FOLDER = re.compile(r"images(_[0-9]+)?|image|input|rgb|ims|_geometry", re.IGNORECASE)
-NOT_PHOTOGRAPHS = re.compile(r"_?(masks?|depths?|normals?)(_\d+)?|thumbnails|outputs|__MACOSX|@eaDir", re.IGNORECASE)
+NOT_PHOTOGRAPHS = re.compile(
+    r"[_@#!]?(masks?|depths?|normals?)(_\d+)?|thumbnails|outputs|__MACOSX|@eaDir", re.IGNORECASE
+)
 NOT_A_NUMBER = re.compile(r"[-+]?(?:\d\.#\w+|\bnan\w*(?:\(\w*\))?|\binf\w*)", re.IGNORECASE)
 """NaN and infinity as C, Python, JavaScript and Microsoft's compilers print them."""
-_MASKS_FOLDER = re.compile(r"_?masks?(_[0-9]+)?", re.IGNORECASE)
-_MASK_MARKS = (".mask", "_mask")
+_MASKS_FOLDER = re.compile(r"[._@#!]?masks?(_[0-9]+)?", re.IGNORECASE)
+_MASK_MARKS = tuple(f"{separator}mask" for separator in "._-@#!")
 """RealityScan, OpenMVS and Metashape put one after the photograph's name."""
 
 
@@ -41,7 +43,7 @@ def files_in(
     for path in paths:
         if not path.is_dir():
             stem = _plain(path.stem)
-            if not stem.endswith(".mask") and not (stem.endswith("_mask") and stem.removesuffix("_mask") in names):
+            if not stem.endswith(".mask") and not (stem.endswith(_MASK_MARKS) and stem[: -len("_mask")] in names):
                 yield path
         elif NOT_PHOTOGRAPHS.fullmatch(path.name) or (subfolders and _is_reduced_copy(path)):
             if passed_over is not None and not _MASKS_FOLDER.fullmatch(path.name):
@@ -126,7 +128,7 @@ class Finder:
             self._mask_folders[folder, project] = [
                 (root, within)
                 for place, within in dict.fromkeys([*places, (folder, Path())])
-                for root in self._listing(place).values()
+                for root in (*self._listing(place).values(), place / ".mask")  # RealityScan's, and hidden
                 if _MASKS_FOLDER.fullmatch(root.name) and root.is_dir()
             ]
         return self._mask_folders[folder, project]

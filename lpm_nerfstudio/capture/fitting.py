@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lpm_nerfstudio.capture.files import REDUCED_IMAGES, Finder
+from lpm_nerfstudio.capture.files import REDUCED_IMAGES, Finder, visible
 from lpm_nerfstudio.capture.images import QUARTER_TURNS, Header, read_header, read_image, same_shape, size_contradiction
 from lpm_nerfstudio.capture.mask_checks import check_masks_match
 from lpm_nerfstudio.capture.masks import mask_turns
@@ -41,6 +41,8 @@ def fitted(capture: Capture, project: Path, downscale_factor: int | None, finder
     notes += note("Taken to be posed as they are stored, and not as EXIF turns them", guessed)
     if not any(photograph.mask for photograph in photographs):
         check_masks_match([photograph.path for photograph in photographs], project, finder)
+        others = [path.name for path in visible(project) if "mask" in path.name.lower() and visible(path)]
+        notes += note("Not read as masks. To use a folder, name it masks, with white for what is kept", others)
     return replace(capture, photographs=photographs, notes=notes)
 
 

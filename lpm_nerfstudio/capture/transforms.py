@@ -55,8 +55,10 @@ def read_transforms(path: Path, finder: Finder) -> Capture:
         }
         photographs: dict[Path, Photograph] = {}
         absent, repeated, faults = [], [], {}
-        for frame in frames:
-            if not (image := finder.listed(path.parent, frame["file_path"])):
+        for number, frame in enumerate(frames):
+            if not (isinstance(frame, dict) and isinstance(frame.get("file_path"), str)):
+                absent.append(f"frame {number}, which has no file_path")
+            elif not (image := finder.listed(path.parent, frame["file_path"])):
                 absent.append(frame["file_path"])
             elif image in photographs:  # It could otherwise be both held out and trained on.
                 repeated.append(frame["file_path"])

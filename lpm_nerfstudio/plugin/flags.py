@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Literal, cast, get_args, get_origin, get_type_hints
 
 import torch
 from nerfstudio.plugins.types import MethodSpecification
@@ -59,6 +59,7 @@ _RANGES = {
 RANGES = {name: allowed for allowed, names in _RANGES.items() for name in names.split()}
 """By the last part of a flag's name. Any other number must be finite and not negative."""
 
+_RATES = ("lr", "lr_final", "noise_lr")
 _WITHOUT_EFFECT = re.compile(
     r"_target|settings_version|longest_run|method_name|prompt|load_scheduler|mixed_precision|use_grad_scaler|"
     r"gradient_accumulation|num_rays_per_chunk|relative_log_filename|_on_gpu|eval_num_|eval_image_indices|"
@@ -101,7 +102,7 @@ class Setting:
     """One value in a tree of configs."""
 
     path: str
-    owner: Any
+    owner: object
     """The config or dictionary that holds it."""
 
     @property
@@ -109,7 +110,7 @@ class Setting:
         return self.path.rpartition(".")[2]
 
     @property
-    def value(self) -> Any:
+    def value(self) -> object:
         return self.owner[self.name] if isinstance(self.owner, dict) else getattr(self.owner, self.name)
 
     @property
@@ -122,8 +123,8 @@ class Setting:
         return not _WITHOUT_EFFECT.search(self.path)
 
 
-def settings_in(config: Any, prefix: str = "") -> Iterator[Setting]:
-    for name in config if isinstance(config, dict) else (each.name for each in fields(config)):
+def settings_in(config: object, prefix: str = "") -> Iterator[Setting]:
+    for name in config if isinstance(config, dict) else (each.name for each in fields(config)):  # type: ignore[arg-type]
         setting = Setting(prefix + name, config)
         if isinstance(setting.value, dict) or is_dataclass(type(setting.value)):
             yield from settings_in(setting.value, f"{setting.path}.")
@@ -138,7 +139,7 @@ def check_flags(config: LpmTrainerConfig) -> None:
         if setting.has_effect and (setting.name in RANGES or not is_foreign):
             allowed = RANGES.get(setting.name, Range())
             for number in setting.value if isinstance(setting.value, tuple) else [setting.value]:
-                if type(number) in (int, float) and number not in allowed:
+                if isinstance(number, int | float) and not isinstance(number, bool) and number not in allowed:
                     raise UserError(f"{setting.flag} is {number}. It must be a finite number, {allowed}.")
     for is_refused, message in *_refusals(config), *_refusals_of_machine(config.machine):
         if is_refused:
@@ -186,9 +187,11 @@ def _refusals_of_machine(machine: LpmMachineConfig) -> Iterator[tuple[bool, str]
 
 def raised_rates(config: LpmTrainerConfig) -> list[str]:
     """The flags of the learning rates that are above the method's own."""
-    usual = {setting.path: setting.value for setting in settings_in(config.method_defaults())}
-    rates = [setting for setting in settings_in(config) if setting.name in ("lr", "lr_final", "noise_lr")]
-    return [rate.flag for rate in rates if usual.get(rate.path) and rate.value > usual[rate.path]]
+    usual, given = (
+        {each.flag: each.value for each in settings_in(tree) if each.name in _RATES and isinstance(each.value, float)}
+        for tree in (config.method_defaults(), config)
+    )
+    return [flag for flag, rate in given.items() if usual.get(flag) and rate > usual[flag]]
 
 
 def with_help(method: MethodSpecification) -> MethodSpecification:
@@ -204,7 +207,7 @@ def short_help(method: MethodSpecification) -> str:
 
 
 def full_help(method: MethodSpecification) -> str:
-    config: Any = method.config
+    config = cast("LpmTrainerConfig", method.config)
     unused = [f"pipeline.model.{name}" for name in config.pipeline.model.flags_without_effect()]
     listed = [each for each in settings_in(config) if each.has_effect and each.path not in unused]
     sections = {

@@ -168,7 +168,7 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
     def __post_init__(self) -> None:
         allow_automatic_device()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         migrate(self)
 

@@ -127,3 +127,8 @@ def test_a_far_camera_that_does_see_the_scene_is_kept(save, tmp_path, capsys):
     assert len(capsys.readouterr().out.splitlines()) == 1
     centres = dataset.cameras.camera_to_worlds[:, :, 3]
     assert centres[:11].mean(0).norm() < 1e-5
+
+
+def test_a_frame_that_names_no_image(tmp_path, capsys):
+    assert names(load(listed(tmp_path, {"file_path": None}))) == [shot.name for shot in OTHERS]
+    assert "frame 3, which has no file_path" in capsys.readouterr().out

@@ -47,6 +47,9 @@ def masked_list(folder, mask_of):
         "Mask/{}.mask.png",
         "images/masks/{}.png",
         "masks/mask.png",
+        "images/{}.png@mask.png",
+        "images/{}-mask.png",
+        ".mask/{}.png",
     ],
 )
 def test_masks_are_found_and_their_share_is_printed(pattern, tmp_path, capsys):
@@ -62,6 +65,12 @@ def test_masks_that_match_no_image(with_poses, tmp_path):
     save_project(tmp_path, SHOTS[:3]) if with_poses else save_images(tmp_path, SHOTS[:3])
     save_images(tmp_path / "masks", [replace(SHOTS[0], name="seg_0.png", pixels=QUARTER_HIDDEN)])
     assert_refused(tmp_path, tmp_path / "masks", "seg_0.png", "000.png")
+
+
+def test_masks_in_a_folder_of_another_name_are_named(tmp_path, capsys):
+    save_images(save_project(tmp_path, SHOTS[:3]) / "sky_masks", [replace(SHOTS[0], pixels=QUARTER_HIDDEN)])
+    assert "mask" not in load(tmp_path).get_data(0)
+    assert "(1): sky_masks" in capsys.readouterr().out
 
 
 LABELS = np.arange(3).repeat(20)[None].repeat(30, 0).astype(np.uint8)

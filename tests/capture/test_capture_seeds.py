@@ -47,6 +47,12 @@ def test_a_ply_seeds_a_list_that_does_not_name_it(name, tmp_path):
     assert_seeded(tmp_path)
 
 
+def test_a_ply_in_the_place_of_a_model_seeds_a_list_from_the_models_coordinates(tmp_path):
+    listed(tmp_path)
+    save_ply(tmp_path / "sparse/0/points3D.ply", POINTS, scenes.colour(POINTS[None])[0])
+    assert_seeded(tmp_path)
+
+
 @pytest.mark.parametrize("coloured", [True, False])
 @pytest.mark.parametrize(
     "points",

@@ -28,6 +28,7 @@ _GROWTH_WITH_RESOLUTION = 0.67  # Growth speeds up with the images' width to thi
 _LEAST_GROWTH = 0.5  # over the whole phase of growth, as a share of the Gaussians
 _SECONDS_TO_EXIT = 1.5
 _SHORTEST_RUN = 10
+_STEPS_PER_MINUTE = 1000
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,11 @@ class Forecast:
         if self._model.device.type == "cuda":
             torch.cuda.synchronize(self._model.device)
         return self._clock()
+
+
+def first_guess(minutes: float) -> int:
+    """The steps that fit, before any has been timed."""
+    return max(_STEPS_PER_MINUTE // 10, round(_STEPS_PER_MINUTE * minutes))
 
 
 class Deadline:
