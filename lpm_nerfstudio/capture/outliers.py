@@ -1,12 +1,14 @@
 """Leaves out seed points and cameras that do not belong with the rest."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from lpm_nerfstudio.capture.checks import LARGEST_COORDINATE
+from lpm_nerfstudio.capture.lens import Lens
 from lpm_nerfstudio.capture.scene import Capture, Photograph, evenly, note, without
 from lpm_nerfstudio.capture.splits import split
 from lpm_nerfstudio.capture.visibility import (
@@ -24,6 +26,7 @@ LEAST_AGREEMENT = 0.63
 """Of the colour votes. Chance gives 0.5, and real scenes 0.7 to 0.9."""
 _NEUTRAL_CORRELATION = 0.4
 _FEWEST_VOTES = 100
+_ODD_LENS = (np.log(1.8), np.log(1.2), 0.2)
 _RARE = 0.1
 """A group of cameras is suspect only if it is no more than this share of them."""
 
@@ -93,9 +96,11 @@ def _without_strays(capture: Capture) -> Capture:
     """A camera far from the others, or with a very different lens, must show that it sees the same scene."""
     photographs, depth = capture.photographs, typical_depth(capture)
     centres = np.array([each.centre for each in photographs])
-    zooms = np.array([each.lens.zoom for each in photographs])
-    zooms = np.where([each.lens.is_panorama for each in photographs], 1, zooms / np.median(zooms))
-    is_far, is_odd = is_isolated(centres, depth), np.abs(np.log(zooms)) > np.log(2.5)
+    lenses = np.array([_lens_shape(each.lens) for each in photographs])
+    lenses -= np.median(lenses, axis=0)
+    lenses[[each.lens.is_panorama for each in photographs]] = 0
+    zooms = np.exp(lenses[:, 0])
+    is_far, is_odd = is_isolated(centres, depth), (np.abs(lenses) > _ODD_LENS).any(1)
     is_odd &= is_odd.sum() <= max(1, _RARE * len(photographs))
     if not (is_far | is_odd).any():
         return capture
@@ -113,10 +118,23 @@ def _without_strays(capture: Capture) -> Capture:
         if np.isnan(agreement) and is_plausible and not (depth and is_far[index]):  # There is no way to tell.
             unproven.append(photograph.name)
         elif not agreement >= LEAST_AGREEMENT:
-            cause = "is far from the others" if is_far[index] else "has a very different focal length from the others"
+            cause = (
+                "is far from the others"
+                if is_far[index]
+                else "has a focal length or principal point unlike the others'"
+            )
             faults[photograph.name] = f"the camera {cause}, and nothing shows that it sees the same scene"
-    notes = note("Kept, though the camera is far from the others or has a very different focal length", unproven)
+    notes = note("Worth checking, because the camera is far from the others or has a very different lens", unproven)
     return without(replace(capture, notes=capture.notes + notes), faults)
+
+
+@lru_cache(maxsize=64)
+def _lens_shape(lens: Lens) -> tuple[float, float, float]:
+    """The logarithms of its zoom and of its pixels' aspect, and how far the principal point is off centre."""
+    if lens.is_panorama:
+        return 0, 0, 0
+    fx, fy, cx, cy = (lens.values[name] for name in ("fx", "fy", "cx", "cy"))
+    return np.log(lens.zoom), np.log(fx / fy), np.hypot(cx / lens.width - 0.5, cy / lens.height - 0.5)
 
 
 def is_isolated(centres: np.ndarray, depth: float | None) -> np.ndarray:

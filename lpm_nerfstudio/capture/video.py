@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import av
+import av.filter
 import cv2
 import numpy as np
 import torch
@@ -81,10 +82,18 @@ def _extract(video: Path, folder: Path) -> None:
         )
     for number, (frame, encoding) in enumerate(_watched(video, "Taking frames")):
         if number in chosen:
-            pixels = frame.to_ndarray(format="rgb24")
-            field = pixels[::2] if frame.interlaced_frame else pixels  # The other field shows a later instant.
-            square = Image.fromarray(field).resize((round(frame.width * encoding.pixel_aspect), frame.height))
+            pixels = (_top_field(frame) if frame.interlaced_frame else frame).to_ndarray(format="rgb24")
+            square = Image.fromarray(pixels).resize((round(frame.width * encoding.pixel_aspect), frame.height))
             save_frame(square.rotate(frame.rotation, expand=True), encoding, folder / f"{number:07}.jpg")
+
+
+def _top_field(frame: av.VideoFrame) -> av.VideoFrame:
+    """The other field shows another instant. They must be parted before RGB, which would mix their colours."""
+    graph = av.filter.Graph()
+    source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base)
+    graph.link_nodes(source, graph.add("field", "top"), graph.add("buffersink")).configure()
+    graph.vpush(frame)
+    return graph.vpull()
 
 
 def save_frame(image: Image.Image, encoding: Encoding, path: Path) -> None:

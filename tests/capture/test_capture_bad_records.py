@@ -129,6 +129,11 @@ def test_a_far_camera_that_does_see_the_scene_is_kept(save, tmp_path, capsys):
     assert centres[:11].mean(0).norm() < 1e-5
 
 
+@pytest.mark.parametrize("change", [{"fl_x": 160}, {"fl_x": 160, "fl_y": 160}, {"cx": 0}], ids=str)
+def test_a_possible_lens_that_the_pictures_contradict(change, tmp_path, capsys):
+    assert_left_out(listed(tmp_path, change, points=True), capsys, "focal length or principal point")
+
+
 def test_a_frame_that_names_no_image(tmp_path, capsys):
     assert names(load(listed(tmp_path, {"file_path": None}))) == [shot.name for shot in OTHERS]
     assert "frame 3, which has no file_path" in capsys.readouterr().out

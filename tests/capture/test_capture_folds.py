@@ -29,8 +29,8 @@ def turned(degrees, axis="z", shift=(0, 0, 0)):
 
 @pytest.mark.parametrize(
     ("moved", "motion"),
-    [([5, 6, 7], turned(15)), ([0, 1], turned(0, shift=(0, 0, 0.6))), ([3], turned(8, "x"))],
-    ids=["a turned end", "a raised start", "one camera"],
+    [([5, 6, 7], turned(15)), ([0, 1], turned(0, shift=(0, 0, 0.6)))],
+    ids=["a turned end", "a raised start"],
 )
 def test_a_fold_in_poses_that_are_brought_is_named(moved, motion, tmp_path, capsys):
     taken = [replace(shot, pose=motion @ shot.pose) if i in moved else shot for i, shot in enumerate(walk())]
@@ -50,6 +50,13 @@ def test_cameras_that_slid_along_a_straight_path_are_named(tmp_path):
         for i, (shot, pose) in enumerate(zip(walk(), poses, strict=True))
     ]
     assert [path.name for path in open_capture(save_project(tmp_path, taken)).misplaced] == [s.name for s in taken[5:]]
+
+
+@pytest.mark.parametrize("pose", [turned(8, "x") @ walk()[3].pose, walk()[3].pose @ np.diag([1, -1, -1, 1])])
+def test_one_camera_that_its_matches_contradict_is_left_out(pose, tmp_path, capsys):
+    dataset = load(save_project(tmp_path, [replace(s, pose=pose) if i == 3 else s for i, s in enumerate(walk())]))
+    assert "contradicts the matches with other images (1): 003.png" in capsys.readouterr().out
+    assert len(dataset) == len(walk()) - 1 and "misplaced" not in dataset.metadata
 
 
 def test_right_poses_are_not_accused_and_are_checked_once(tmp_path, monkeypatch):

@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import capture_scenes as scenes
 import numpy as np
 import pycolmap
 import pytest
@@ -106,3 +108,35 @@ def test_photographs_with_poses_of_their_own_join_the_runs_frame(capture, partia
     evaluate(folder, tmp_path / "scores.json").succeeded()
     assert json.loads((tmp_path / "scores.json").read_text())["results"]["psnr"] == summary_of(folder)["psnr"]
     assert "Resuming" in resume(folder).succeeded().output
+
+
+@pytest.fixture(scope="module")
+def run_and_spares(tmp_path_factory):
+    """A run on an arc of photographs, and the whole arc, of which it lacks two."""
+    output = tmp_path_factory.mktemp("arc")
+    taken = scenes.shots(11, scenes.pinhole(240, 180, 190), detail=4, degrees=60)
+    project = scenes.save_project(output / "project", [shot for i, shot in enumerate(taken) if i not in (3, 7)])
+    run(*new_run(project, output, "--max-num-iterations", 10, "--pipeline.model.lpm.enabled", False)).succeeded()
+    return folder_of(output), taken
+
+
+def test_photographs_without_poses_are_placed_and_can_be_added_twice(run_and_spares, tmp_path):
+    earlier, taken = run_and_spares
+    # The first has the name of a held-out photograph, as a camera's next card may.
+    first = scenes.save_images(tmp_path / "first", [replace(taken[3], name="000.png")])
+    _, once = branch(earlier, first, tmp_path / "once")
+    _, twice = branch(once, scenes.save_images(tmp_path / "second", [taken[7]]) / "007.png", tmp_path / "twice")
+    poses = poses_of(twice, "train")
+    assert len(poses) == len(poses_of(earlier, "train")) + 2
+    assert poses_of(twice, "test").keys() == poses_of(earlier, "test").keys()
+    truth = {shot.name: shot.pose[:3, 3] for shot in taken} | {"000.png": taken[3].pose[:3, 3]}
+    assert (
+        scenes.centre_error([pose[:, 3].double().numpy() for pose in poses.values()], [*map(truth.get, poses)]) < 0.01
+    )
+    evaluate(twice, tmp_path / "scores.json").succeeded()
+
+
+def test_photographs_of_another_place_are_refused(run_and_spares, tmp_path):
+    earlier, taken = run_and_spares
+    other = replace(taken[3], pixels=scenes.photograph(taken[3].optics, taken[3].pose, detail=4, seed=1))
+    resume(earlier, "--data", scenes.save_images(tmp_path / "other", [other])).refused(tmp_path / "other")

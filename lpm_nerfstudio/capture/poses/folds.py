@@ -25,7 +25,7 @@ from lpm_nerfstudio.capture.poses.matches import (
 )
 from lpm_nerfstudio.capture.poses.pairs import Retrieval
 from lpm_nerfstudio.capture.progress import in_parallel
-from lpm_nerfstudio.capture.scene import Capture, Photograph, note
+from lpm_nerfstudio.capture.scene import Capture, Photograph, note, without
 from lpm_nerfstudio.store import cached
 
 VERSION = 2
@@ -38,6 +38,8 @@ LEAST_PARALLAX = 0.02
 DOUBT = 0.5
 """What a match against the poses counts, beside one for them."""
 _MOST_ALIKE, _MOST_PARTNERS = 3, 12
+_RARE = 20
+"""One misplaced camera in so many is a bad record."""
 
 
 def misplaced(posed: Mapping[int, PosedKeypoints], matches: Matches, trusted: Sequence[int] = ()) -> list[int]:
@@ -94,7 +96,7 @@ def _points(view: PosedKeypoints, partners: Sequence[tuple[PosedKeypoints, np.nd
 
 
 def checked_for_folds(capture: Capture) -> Capture:
-    """Names the misplaced photographs of a capture that came with poses. The verdict is kept in the cache."""
+    """Names the misplaced photographs of a capture that came with poses, and leaves out a few. It is cached."""
     photographs = capture.photographs
     if len({each.time for each in photographs}) > 1:
         return capture  # A scene that has moved looks like a wrong pose.
@@ -104,6 +106,8 @@ def checked_for_folds(capture: Capture) -> Capture:
 
     entry = cached("folds", key_of(VERSION, in_parallel(fingerprint, photographs, "Reading photographs")), build)
     wrong = [photographs[index] for index in json.loads((entry / "misplaced.json").read_text("utf-8"))]
+    if len(wrong) <= max(1, len(photographs) // _RARE):
+        return without(capture, {each.name: "the pose contradicts the matches with other images" for each in wrong})
     notes = note(
         "The poses look folded or inexact, which will double or smear the scene. Compute them again, or give --data "
         "the photographs alone. Misplaced against the rest",
