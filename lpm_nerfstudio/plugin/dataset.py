@@ -15,7 +15,7 @@ from torch import Tensor
 from lpm_nerfstudio.capture.images import read_header
 from lpm_nerfstudio.capture.lens import Lens
 from lpm_nerfstudio.capture.scene import OPENCV_TO_OPENGL
-from lpm_nerfstudio.capture.sources import Source
+from lpm_nerfstudio.capture.sources import SHORTEST_SIDE, Source
 from lpm_nerfstudio.capture.undistortion import UndistortedCamera, undistorted_cameras
 from lpm_nerfstudio.errors import UserError
 
@@ -27,6 +27,11 @@ class PinholeDataset(InputDataset):
         if "sources" not in dataparser_outputs.metadata:
             dataparser_outputs = _through_pinholes(dataparser_outputs)
         super().__init__(dataparser_outputs, scale_factor)
+        if scale_factor < 1 and len(self) and min(self.cameras.width.min(), self.cameras.height.min()) < SHORTEST_SIDE:
+            raise UserError(
+                f"Images would be under {SHORTEST_SIDE} pixels across, too few to train on. Raise "
+                "--pipeline.datamanager.camera-res-scale-factor."
+            )
         self.sources = [Source.from_plain(plain) for plain in self.metadata["sources"]]
 
     def get_numpy_image(self, image_idx: int) -> np.ndarray:

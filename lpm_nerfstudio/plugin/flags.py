@@ -39,11 +39,15 @@ class Range:
 
 
 _RANGES = {
-    Range(1): "max_num_iterations steps_per_log max_buffer_size num_devices num_machines refine_every relocate_every "
-    "resolution_schedule sh_degree_interval reset_alpha_every grid_shape max_gauss_ratio views_per_round reset_views "
+    Range(1): "max_num_iterations steps_per_log max_buffer_size num_machines refine_every relocate_every "
+    "resolution_schedule sh_degree_interval reset_alpha_every max_gauss_ratio views_per_round reset_views "
     "neighbours fps_reset_every downscale_factor max_instants max_steps eval_interval",
-    Range(10): "max_gs_num num_random",
-    Range(above=True): "max_minutes camera_res_scale_factor camera_frustum_scale random_scale max_angular_size "
+    Range(1, 256): "num_devices grid_shape",
+    Range(10): "max_gs_num",
+    Range(10, 10**8): "num_random",
+    Range(0, 10**6, above=True): "max_minutes",
+    Range(0, 4, above=True): "camera_res_scale_factor",
+    Range(above=True): "camera_frustum_scale random_scale max_angular_size "
     "cull_scale_thresh cull_screen_size eps max_norm lr_final decay scale_factor scene_scale",
     Range(0, 1): "ssim_lambda most_densified",
     Range(0, 1, above=True): "train_split_fraction",

@@ -21,11 +21,12 @@ _MODULES = {
     "ns-export": "nerfstudio.scripts.exporter",
     "ns-viewer": "nerfstudio.scripts.viewer.run_viewer",
 }
-_OURS = ["plugin.trainer", "capture.layout"]
+_OURS = ["plugin.trainer", "plugin.runs.additions"]
 # Importing the kernels here also ties them to the usual cache, so that a test with its own does not compile them.
 _KERNELS = ["render.cpu.rasteriser", "render.cpu.loss", "render.cpu.adam"]
+_LAZY = ["pytest", "torch._dynamo"]
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([*_MODULES.values(), *(f"lpm_nerfstudio.{name}" for name in _OURS + _KERNELS), "pytest"])
+_FORKS.set_forkserver_preload([*_MODULES.values(), *(f"lpm_nerfstudio.{name}" for name in _OURS + _KERNELS), *_LAZY])
 _PATIENCE = 600
 
 METHODS = DEFAULT, PAPER = "splatfacto-lpm", "splatfacto-lpm-paper"

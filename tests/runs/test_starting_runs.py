@@ -52,6 +52,8 @@ def test_tensorboard_gets_every_figure_of_the_metrics_file(unbroken):
         (["--machine.machine-rank", 1], "Number the machines from 0"),
         (["--machine.num-machines", 2], "tcp://HOST:PORT"),
         (["--max-num-iterations", 0], "1 or more"),
+        (["--max-minutes", 1e30], "at most"),
+        (["--pipeline.datamanager.camera-res-scale-factor", 0.01], "under 16 pixels"),
         (["--mixed-precision", True], "Leave out --mixed-precision"),
         (["--viewer.websocket-port", 70000], "--viewer.websocket-port is 70000"),
         (["--output-dir", "/dev/null/runs"], "Cannot write the run"),
