@@ -114,6 +114,8 @@ def _without_strays(capture: Capture) -> Capture:
         if _observes_the_scene(photograph, capture.points, gap if is_far[index] else np.inf):
             continue
         agreement = _agreement(colour_votes(photograph, others, points) if others else None)
+        if abs(lenses[index, 1]) > _ODD_LENS[1] and is_odd[index]:  # With one axis right it wins many votes.
+            agreement = 0
         is_plausible = gap < reach * max(1, zooms[index]) and 0.125 < zooms[index] < 8
         if np.isnan(agreement) and is_plausible and not (depth and is_far[index]):  # There is no way to tell.
             unproven.append(photograph.name)
