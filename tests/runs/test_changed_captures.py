@@ -126,13 +126,9 @@ def test_photographs_without_poses_are_placed_and_can_be_added_twice(run_and_spa
     first = scenes.save_images(tmp_path / "first", [replace(taken[3], name="000.png")])
     _, once = branch(earlier, first, tmp_path / "once")
     _, twice = branch(once, scenes.save_images(tmp_path / "second", [taken[7]]) / "007.png", tmp_path / "twice")
-    poses = poses_of(twice, "train")
-    assert len(poses) == len(poses_of(earlier, "train")) + 2
-    assert poses_of(twice, "test").keys() == poses_of(earlier, "test").keys()
-    truth = {shot.name: shot.pose[:3, 3] for shot in taken} | {"000.png": taken[3].pose[:3, 3]}
-    assert (
-        scenes.centre_error([pose[:, 3].double().numpy() for pose in poses.values()], [*map(truth.get, poses)]) < 0.01
-    )
+    centres = stored(twice)["train"]["cameras"]["camera_to_worlds"][:, :, 3].double().numpy()
+    assert scenes.centre_error(centres, [taken[i].pose[:3, 3] for i in (1, 2, 4, 5, 6, 8, 9, 3, 7)]) < 0.01
+    assert list(poses_of(twice, "test")) == ["000.png", "010.png"]
     evaluate(twice, tmp_path / "scores.json").succeeded()
 
 
