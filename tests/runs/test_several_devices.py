@@ -211,7 +211,8 @@ def test_memory_that_runs_out_on_one_rank_lowers_the_budget_of_all(capture, tmp_
     ]
     assert job(capture, tmp_path, faults=shortages).succeeded().output.count("Memory ran out") == len(shortages)
     assert_replicas_agree(tmp_path)
-    assert diaries(tmp_path)[1][-1]["count"] <= latest(folder_of(tmp_path))["strategy"]["budget"] < 200
+    first, *_, last = diaries(tmp_path)[1]
+    assert last["count"] <= latest(folder_of(tmp_path))["strategy"]["budget"] < 0.7 * first["count"]
 
 
 @pytest.mark.parametrize("dead", [0, 1])
