@@ -27,6 +27,13 @@ NEWEST_TORCH = "torch<2.16"
 LEFT_ALONE = "torch", "torchvision", "gsplat", "nerfstudio", "viser", "numpy"
 TESTS = "tests/runs/test_compat.py", "tests/runs/test_stored_runs.py", "tests/commands/test_live_viewer.py"
 """Beyond `try_commands.py`: what we assume of nerfstudio and viser, the released runs, and the viewer in a browser."""
+SETTINGS = {
+    "OMP_NUM_THREADS": "1",
+    "PIP_CONSTRAINT": os.devnull,  # Under one in the machine's pip settings, any install could replace torch.
+    "UV_HTTP_TIMEOUT": "600",
+}
+UNSET = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"
+"""The first would hide the installed copy. Under the second, each command would compile all that it imports."""
 
 
 @dataclass(frozen=True)
@@ -79,9 +86,7 @@ class Environment:
 
 def run(*command: object) -> str:
     """Its output is shown only if it fails, as two commands run side by side."""
-    # Under a constraint in the machine's pip settings, any install could replace torch. uv gives a download only 30 s.
-    variables = {"UV_HTTP_TIMEOUT": "600", **os.environ, "OMP_NUM_THREADS": "1", "PIP_CONSTRAINT": os.devnull}
-    variables.pop("PYTHONPATH", None)
+    variables = {name: value for name, value in os.environ.items() if name not in UNSET} | SETTINGS
     done = subprocess.run(list(map(str, command)), cwd=CHECKOUT, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{done.stdout}{done.stderr}\nThis failed: {' '.join(map(str, command))}")
