@@ -84,7 +84,7 @@ class Command:
 
     @property
     def output(self):
-        return Path(self._log.name).read_text()
+        return Path(self._log.name).read_text(errors="replace")
 
     def wait_for(self, condition):
         deadline = time.monotonic() + _PATIENCE

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, cast
 
@@ -71,7 +72,8 @@ def write_checkpoint(folder: Path, run: Path, checkpoint: Checkpoint, *, keep_ot
     write_tensors(checkpoint_path(folder, checkpoint["step"]), run, checkpoint)
     if not keep_others:
         for step in set(saved_steps(folder)) - {checkpoint["step"]}:
-            checkpoint_path(folder, step).unlink()
+            with suppress(PermissionError):  # Windows keeps a file that is being read. The next save tries again.
+                checkpoint_path(folder, step).unlink()
 
 
 def random_state(device: torch.device) -> dict[str, torch.Tensor]:

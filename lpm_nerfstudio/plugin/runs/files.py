@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -40,9 +41,19 @@ def replacing(path: Path, run: Path) -> Iterator[Path]:
         with staged.open("r+b") as file:  # Windows syncs only what is open for writing.
             os.fsync(file.fileno())
         path.parent.mkdir(parents=True, exist_ok=True)
-        staged.replace(path)
+        _move(staged, path)
     finally:
         staged.unlink(missing_ok=True)
+
+
+def _move(staged: Path, path: Path) -> None:
+    """Windows refuses while either file is open elsewhere, as a new one briefly is in a virus scanner."""
+    for pause in 0.1, 0.5, 2, 5:
+        try:
+            return os.replace(staged, path)
+        except PermissionError:
+            time.sleep(pause)
+    os.replace(staged, path)
 
 
 def write_text(run: Path, name: str, text: str) -> None:
