@@ -90,7 +90,7 @@ def started(command: Command, log: Path) -> Iterator[Callable[[Callable[[], bool
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not condition():
             require(process.poll() is None and time.monotonic() < deadline, f"{command[0]} failed: see {log}")
-            time.sleep(0.05)
+            time.sleep(0.2)
 
     try:
         yield wait_until

@@ -1,4 +1,4 @@
-"""Checks this checkout on a GPU, with no network. docs/gpu.md describes the parts."""
+"""Checks this checkout on a GPU, with no network. docs/contributing.md describes the parts."""
 
 import argparse  # tyro is in the kit, which is not unpacked yet
 from pathlib import Path
