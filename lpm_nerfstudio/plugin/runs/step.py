@@ -19,8 +19,10 @@ from lpm_nerfstudio.plugin.runs.files import mapped_tensors
 MEMORY_ATTEMPTS = 10
 _VIEWS_TRIED = 8
 _LENGTHS = ("means", "motions")
-_STEPS_PER_VISIT = 8
-"""Where a place is seen more rarely than this, a step is of the Gaussians in view alone, and stands for this many."""
+_RARELY_SEEN = 1 / 8
+"""If a smaller share of the views sees a place, a step is of the Gaussians in view alone."""
+_STEPS_PER_VISIT = 3
+"""Such a step stands for this many, since Adam would otherwise have gone on moving them while they are out of view."""
 
 Result = TypeVar("Result")
 Outcome = tuple[Tensor, dict[str, Tensor], dict[str, Any]]
@@ -66,7 +68,7 @@ class Stepper:
         if any(optimizers.config[name]["optimizer"].max_norm is not None for name in model.gauss_params):
             return  # Clipping needs whole gradients.
         is_local = model.strategy.IS_LOCAL and not model.host.moves
-        if is_local and share_in_view(model.host.views, model.scene_depth) < 1 / _STEPS_PER_VISIT:
+        if is_local and share_in_view(model.host.views, model.scene_depth) < _RARELY_SEEN:
             self._block_index = BlockIndex()
             fit_to_batch(optimizers, _STEPS_PER_VISIT, model.gauss_params)
         elif not self._keeps_gradients:
