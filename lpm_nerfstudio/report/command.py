@@ -28,7 +28,7 @@ _PARTS_OF_A_RUNS_NAME = 3  # experiment, method and timestamp
 _LONGEST_SIDE = 1280
 _FULL_SIZE_SLIDES = 24
 """With more held-out views than this their pictures shrink, so that the file stops growing."""
-_MOST_PICTURES = 12
+_MOST_PICTURES = 10
 _MOST_TRACED_VIEWS = 48
 
 

@@ -62,7 +62,7 @@ def _plot(histories: list[History], name: str) -> str:
         rows = [row for row in history if name in row]
         axes.plot([row["step"] for row in rows], [row[name] for row in rows], color=run_colour(run), linewidth=1.3)
     if name == "gaussian_count":
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_xlabel("step", color=_GREY)
     axes.tick_params(colors=_GREY, length=0)

@@ -122,7 +122,8 @@ class Survey:
         for number in numbers.unique():
             cells, cameras = drawn & (numbers == number)[:, None, None], (numbers == number).nonzero()[:, 0]
             thin[cells] = self._cameras_up_to_enough(self.surfaces[cells], rays[cells], cameras) < ENOUGH_CAMERAS
-        return thin
+        # A lone cell lies on an outline, where the rendered depth falls between two surfaces.
+        return thin & (functional.avg_pool2d(thin.float(), 3, stride=1, padding=1, count_include_pad=False) > 0.5)
 
     def _cameras_up_to_enough(self, points: Tensor, rays: Tensor, cameras: Tensor) -> Int[Tensor, " points"]:
         """Points drop out as they reach enough, and soonest if the views come in no order."""

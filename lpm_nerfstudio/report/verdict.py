@@ -104,7 +104,7 @@ class Evidence:
 
     @cached_property
     def marks(self) -> list[int]:
-        """The training views beside which more photographs would help most, well apart from each other."""
+        """The training views that show the most of what too few cameras see, well apart from each other."""
         shares, centres = torch.tensor(list(self.thin_shares.values())), self.survey.views.centres
         marks: list[int] = []
         least = _SLIGHTLY_THIN if self.is_overfitted else _THIN

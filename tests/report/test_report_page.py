@@ -131,6 +131,8 @@ def test_a_dark_photograph_is_dark_and_only_a_shaken_one_is_blurred(all_five, vi
     found = findings_of(page, 1)
     assert [name for name, remarks in found.items() if "blurred" in remarks] == [MARKUP]
     assert "stops darker" in found["00012.png"]
+    assert "which training evened out" in page.inner_text("#verdict [data-run='1']")
+    assert "evened out" not in page.inner_text("#verdict [data-run='4']")
     assert "stops brighter" in findings_of(page, 4)["00004.png"]
 
 
