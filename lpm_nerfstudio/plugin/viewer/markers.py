@@ -67,10 +67,10 @@ def subject_pose(subject: Box, views: Views, fov: float) -> Pose:
 
 
 def zone_pose(zones: Zones, zone: int, views: Views, fov: float) -> Pose:
-    """Close to the zone, on the line to a point between its two cameras, along which nothing hides it."""
-    cameras = [in_viewer(views.centres[sight.view_ids[zone]]) for sight in zones.sights]
+    """Close to the zone, just beside the line to the camera that found it, along which nothing hides it."""
+    found, matched = (in_viewer(views.centres[sight.view_ids[zone]]) for sight in zones.sights)
     distance = float(in_viewer(zones.surfaces.radii[zone])) / (_ZONE_SHARE * math.tan(fov / 2))
-    return _approach(np.mean(cameras, axis=0), in_viewer(zones.surfaces.centres[zone]), distance)
+    return _approach(0.85 * found + 0.15 * matched, in_viewer(zones.surfaces.centres[zone]), distance)
 
 
 def _approach(camera: np.ndarray, target: np.ndarray, distance: float) -> Pose:

@@ -127,7 +127,7 @@ class LpmPanel:
         notable = most_notable(findings)
         lines = [f"Corrected {len(notable):,} of {len(findings):,} training views."]
         for view in notable[:_MOST_PHOTOGRAPHS]:
-            lines.append(as_text(f"{self._file_name(view)}: {', '.join(findings[view].remarks)}"))
+            lines.append(f"**{as_text(self._file_name(view))}**: {as_text(', '.join(findings[view].remarks))}")
         if len(notable) > _MOST_PHOTOGRAPHS:
             lines.append("The report lists the rest.")
         return "\n\n".join(lines)
