@@ -10,17 +10,15 @@ def blur(capture, name, kernel):
     cv2.imwrite(path, cv2.filter2D(cv2.imread(path), -1, kernel / kernel.sum()))
 
 
-def turn(capture, name, degrees):
-    """About the camera's own axes. Its observations go, since by them training would find the fault itself."""
-    import pycolmap
-
-    model = colmap_model(capture)
+def substitute(capture, name):
+    """A picture of something else takes the photograph's pose. It shares no feature with the others."""
+    model, path = colmap_model(capture), str(capture / "images" / name)
     image = model.find_image_with_name(name)
     for observation in image.get_observation_point2D_idxs():
         model.delete_observation(image.image_id, observation)
-    turning = pycolmap.Rigid3d(pycolmap.Rotation3d(np.radians(degrees)), np.zeros(3))
-    model.frame(image.frame_id).rig_from_world = turning * image.cam_from_world()
     model.write(capture / "sparse/0")
+    patches = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
+    cv2.imwrite(path, cv2.resize(patches, cv2.imread(path).shape[1::-1]))
 
 
 def remove(capture, names):

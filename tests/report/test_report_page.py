@@ -31,8 +31,8 @@ def shaken_and_dark(capture):
     plant.expose(capture, "00012.png", 0.4)
 
 
-def misplaced(capture):
-    plant.turn(capture, "00026.png", (0, 0, 90))
+def foreign(capture):
+    plant.substitute(capture, "00026.png")
 
 
 def stained_masked_and_overexposed(capture):
@@ -55,7 +55,7 @@ def clean(tmp_path_factory):
 def runs(clean, tmp_path_factory):
     """The last is stock Splatfacto's, which corrects no photograph."""
     folder, configs = tmp_path_factory.mktemp("runs"), []
-    faults = {"clean": None, RUN_NAME: shaken_and_dark, "misplaced": misplaced, "one-sided": one_sided}
+    faults = {"clean": None, RUN_NAME: shaken_and_dark, "foreign": foreign, "one-sided": one_sided}
     for name, spoil in (faults | {"stained": stained_masked_and_overexposed}).items():
         capture = shutil.copytree(clean, folder / name)
         if spoil:
