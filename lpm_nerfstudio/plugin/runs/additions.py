@@ -8,7 +8,7 @@ import numpy as np
 from nerfstudio.data.dataparsers.base_dataparser import DataParser, DataparserOutputs
 
 from lpm_nerfstudio.capture.additions import split_as_before, with_additions
-from lpm_nerfstudio.capture.files import Finder
+from lpm_nerfstudio.capture.files import Finder, is_media
 from lpm_nerfstudio.capture.images import read_header
 from lpm_nerfstudio.capture.masks import mask_turns
 from lpm_nerfstudio.capture.scene import OPENCV_TO_OPENGL, Capture, Photograph, note
@@ -56,7 +56,7 @@ def follow_capture(config: LpmTrainerConfig, origin: Origin, is_given: bool) -> 
         changes = replace(changes, is_exact=False)
     else:  # The capture is about to be read anew.
         return
-    added = changes.added if changes.is_exact or is_given else []
+    added = [path for path in changes.added if changes.is_exact or (is_given and is_media(path))]
     if not (changes.changed or added):
         return
     if not is_given:
@@ -96,17 +96,20 @@ def _extend(earlier: DataParser, data: Path, changes: Changes) -> Extension | No
     options = config if isinstance(config, CaptureParserConfig) else CaptureParserConfig()
     factor = getattr(config, "downscale_factor", None)
     training, held_out = (PinholeDataset(earlier.get_dataparser_outputs(name)) for name in ("train", "test"))
+    # Without a list of the run's files, all that it left out seems to be new.
+    seems_unchanged = not (changes.is_exact or changes.changed)
     if training.cameras.times is not None:
+        if seems_unchanged:
+            return None
         raise UserError(f"{data} is not the run's capture, and a capture with times cannot be added to. Train anew.")
     outputs, before = training._dataparser_outputs, _capture_of(training, held_out, factor)
     places = {each.path: _found_again(each.path, changes) for each in before.photographs}
     known = replace(before, photographs=[_moved(p, path, data) for p in before.photographs if (path := places[p.path])])
-    # Without a list of the run's files, all that it left out would seem to be new.
-    is_unchanged = not (changes.is_exact or changes.changed) and places.keys() <= changes.places.keys()
+    has_all_earlier = places.keys() <= changes.places.keys()
     try:
         capture = with_additions(known, before, data, changes.added, factor, options.lens, options.check_masks)
     except UserError:
-        if is_unchanged:
+        if seems_unchanged and has_all_earlier:
             return None
         raise
 
@@ -115,7 +118,7 @@ def _extend(earlier: DataParser, data: Path, changes: Changes) -> Extension | No
     remasked = [each for each in capture.photographs if masked.get(each.path, bool(each.mask)) != bool(each.mask)]
     lost = [path.name for path, place in places.items() if place is None]
     if not (new or remasked or lost or changes.changed):
-        if not places.keys() <= changes.places.keys() and capture.notes:
+        if not has_all_earlier and capture.notes:
             raise UserError("\n".join([f"Nothing in {data} could be added to the run.", *capture.notes]))
         print(*capture.notes, f"{data} adds nothing to the run.", sep="\n")
         return None
