@@ -11,8 +11,7 @@ class MatchingConfig:
     """How correspondences between training views are found."""
 
     matcher: Literal["auto", "lightglue", "sift", "tracks"] = "auto"
-    """lightglue is the paper's matcher and downloads 50 MB of weights once; tracks reuses what the capture's COLMAP
-    model observed; sift needs neither. auto takes lightglue on CUDA if its weights can be had, else tracks, else
-    sift."""
+    """tracks reuses what the capture's COLMAP model observed, and auto takes that or else sift. lightglue is the
+    paper's matcher, and downloads 50 MB of weights once."""
     neighbours: int = 3
     """How many other views each view is matched with."""

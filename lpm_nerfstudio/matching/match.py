@@ -20,7 +20,7 @@ from lpm_nerfstudio.matching.tracks import TrackMatcher
 from lpm_nerfstudio.views import Matches, Tracks, Views
 
 
-def choose_matcher(config: MatchingConfig, *, has_tracks: bool, device: torch.device | str) -> tuple[MatcherName, str]:
+def choose_matcher(config: MatchingConfig, *, has_tracks: bool) -> tuple[MatcherName, str]:
     """The matcher to use, and a clause that tells the user why. Raises `UserError` if the settings cannot be met."""
     if config.neighbours < 1:
         raise UserError(f"Matching needs at least 1 neighbour for each view, not {config.neighbours}. Usual is 3.")
@@ -30,13 +30,7 @@ def choose_matcher(config: MatchingConfig, *, has_tracks: bool, device: torch.de
         _matcher_of_images("lightglue", "cpu")
     if config.matcher != "auto":
         return config.matcher, "it was asked for"
-
-    obstacle = _obstacle_to_lightglue(device)
-    if obstacle is None:
-        return "lightglue", "there is a GPU, and its weights are here"
-    if has_tracks:
-        return "tracks", f"{obstacle}, and the capture has COLMAP tracks"
-    return "sift", f"{obstacle}, and the capture has no COLMAP tracks"
+    return ("tracks", "the capture has them") if has_tracks else ("sift", "the capture has no COLMAP tracks")
 
 
 def match_views(
@@ -55,7 +49,7 @@ def match_views(
     `photograph` may be asked for a view more than once. `tracks` number the views as `views` does. `part` (i, n)
     matches only the ith of n runs of the pairs, and `complete` then adds the other parts.
     """
-    name, _ = choose_matcher(config, has_tracks=tracks is not None, device=device)
+    name, _ = choose_matcher(config, has_tracks=tracks is not None)
     views = views.to("cpu")
     seed_points = None if seed_points is None else seed_points.detach().to(views.world_to_camera)
 
@@ -71,16 +65,6 @@ def match_views(
     settings = f"{name} {config.neighbours} {part}"
     matches = complete(stored_matches(settings, inputs, lambda: match_with(_matcher_of_images(name, device))))
     return confirmed(matches, views) if views.times is None else matches  # What moves is at no one depth.
-
-
-def _obstacle_to_lightglue(device: torch.device | str) -> str | None:
-    if torch.device(device).type != "cuda":
-        return "LightGlue is slow without a GPU"
-    try:
-        _matcher_of_images("lightglue", "cpu")
-    except UserError:
-        return "LightGlue's weights cannot be downloaded"
-    return None
 
 
 def _matcher_of_images(name: MatcherName, device: torch.device | str) -> Matcher:

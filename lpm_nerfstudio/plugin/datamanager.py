@@ -75,7 +75,7 @@ class LpmDatamanager(PhotographDatamanager):
         """Also writes the matcher that it chose into the config. `sharing` is a rank's, for `match_views`."""
         settings, metadata = self.config.matching, self.train_dataparser_outputs.metadata
         tracks, seed_points = metadata.get("tracks"), metadata.get("points3D_xyz")
-        settings.matcher, reason = choose_matcher(settings, has_tracks=tracks is not None, device=self.device)
+        settings.matcher, reason = choose_matcher(settings, has_tracks=tracks is not None)
         print(f"Matching with {settings.matcher}, because {reason}.")
         views = to_views(self.train_dataset.cameras)
         matches = match_views(

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lpm_nerfstudio.zones.error_maps import GRID
-from lpm_nerfstudio.zones.regions import Sightings
+from lpm_nerfstudio.zones.regions import MatchEnds
 
 _LEVELS = GRID.bit_length()
 
@@ -27,11 +27,11 @@ def _widening_maxima(grids: Float[Tensor, "maps grid grid"]) -> Float[Tensor, "m
     return torch.stack(levels, dim=1)
 
 
-def clearances(in_zone: Bool[Tensor, "maps grid grid"], sightings: Sightings) -> Float[Tensor, "maps levels grid grid"]:
+def clearances(in_zone: Bool[Tensor, "maps grid grid"], ends: MatchEnds) -> Float[Tensor, "maps levels grid grid"]:
     """For footprints of 1, 2, 4… patches' radius, the depth of the nearest match under each that touches a zone."""
-    x, y = sightings.patches.clamp(0, GRID - 1).long().unbind(-1)
-    nearness = sightings.depths.new_zeros(in_zone.numel())
-    nearness.scatter_reduce_(0, (sightings.maps * GRID + y) * GRID + x, 1 / sightings.depths, "amax")
+    x, y = ends.patches.clamp(0, GRID - 1).long().unbind(-1)
+    nearness = ends.depths.new_zeros(in_zone.numel())
+    nearness.scatter_reduce_(0, (ends.maps * GRID + y) * GRID + x, 1 / ends.depths, "amax")
     nearness = _widening_maxima(nearness.view_as(in_zone))
     return (_widening_maxima(in_zone.float()) / nearness).nan_to_num(0.0, 0.0)
 

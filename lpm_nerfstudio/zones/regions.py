@@ -35,14 +35,14 @@ class Regions:
 
 
 @dataclass(frozen=True)
-class Sightings:
+class MatchEnds:
     """The matches that have an end in one of the error maps."""
 
-    maps: Int[Tensor, " sightings"]
-    patches: Float[Tensor, "sightings 2"]
-    depths: Float[Tensor, " sightings"]
-    other_views: Int[Tensor, " sightings"]
-    other_points: Float[Tensor, "sightings 2"]
+    maps: Int[Tensor, " ends"]
+    patches: Float[Tensor, "ends 2"]
+    depths: Float[Tensor, " ends"]
+    other_views: Int[Tensor, " ends"]
+    other_points: Float[Tensor, "ends 2"]
 
 
 @dataclass(frozen=True)
@@ -84,24 +84,24 @@ def look_up(grids: Tensor, maps: Tensor | int, patches: Float[Tensor, "points 2"
     return functional.pad(grids, (1, 1, 1, 1), value=-1)[maps, y, x]
 
 
-def sightings_in(errors: ErrorMaps, matches: Matches, training_views: Views) -> Sightings:
+def match_ends_in(errors: ErrorMaps, matches: Matches, training_views: Views) -> MatchEnds:
     map_of_view = errors.view_ids.new_full((len(training_views),), -1)
     map_of_view[errors.view_ids] = torch.arange(len(errors.view_ids), device=map_of_view.device)
     rows, sides = (map_of_view >= 0)[matches.views].nonzero(as_tuple=True)
     order = torch.stack([sides, 1 - sides], dim=-1)
     view_ids, points = matches.views[rows[:, None], order], matches.points[rows[:, None], order]
     maps, depths = map_of_view[view_ids[:, 0]], triangulated_depths(training_views[view_ids], points)
-    return Sightings(maps, errors.views[maps].to_pixels(points[:, 0]), depths[:, 0], view_ids[:, 1], points[:, 1])
+    return MatchEnds(maps, errors.views[maps].to_pixels(points[:, 0]), depths[:, 0], view_ids[:, 1], points[:, 1])
 
 
-def find_counterparts(regions: Regions, sightings: Sightings) -> Counterparts:
+def find_counterparts(regions: Regions, ends: MatchEnds) -> Counterparts:
     """Circles the far ends of the matches that start in a region, or in a patch beside it."""
     beside = functional.max_pool2d(regions.labels.float(), 3, stride=1, padding=1).long()
-    starts = look_up(regions.labels.where(regions.labels >= 0, beside), sightings.maps, sightings.patches)
+    starts = look_up(regions.labels.where(regions.labels >= 0, beside), ends.maps, ends.patches)
     (rows,) = (starts >= 0).nonzero(as_tuple=True)
-    keys, groups, support = (starts << 32 | sightings.other_views)[rows].unique(return_inverse=True, return_counts=True)
-    circles = enclosing_balls(sightings.other_points[rows], groups, len(keys))
+    keys, groups, support = (starts << 32 | ends.other_views)[rows].unique(return_inverse=True, return_counts=True)
+    circles = enclosing_balls(ends.other_points[rows], groups, len(keys))
     # Matches are sparse, so they understate the region: it is taken to look no smaller than in its own view.
     circles = Balls(circles.centres, circles.radii.maximum(regions.circles.radii[keys >> 32]))
-    depths = per_group(sightings.depths[rows], groups, len(keys), "amax")
+    depths = per_group(ends.depths[rows], groups, len(keys), "amax")
     return Counterparts(keys >> 32, keys & 0xFFFFFFFF, circles, support, depths)

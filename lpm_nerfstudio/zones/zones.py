@@ -11,11 +11,11 @@ from lpm_nerfstudio.zones.balls import Balls, per_group
 from lpm_nerfstudio.zones.clearance import clearances
 from lpm_nerfstudio.zones.cones import cast_cones, intersection_spheres
 from lpm_nerfstudio.zones.error_maps import ErrorMaps
-from lpm_nerfstudio.zones.regions import find_counterparts, find_regions, sightings_in
+from lpm_nerfstudio.zones.regions import find_counterparts, find_regions, match_ends_in
 
 
 @dataclass(frozen=True)
-class Sight:
+class ViewCircles:
     """For each zone, a training view and the circle there that its cone passes through."""
 
     view_ids: Int[Tensor, " zones"]
@@ -34,7 +34,7 @@ class Zones:
     areas: Int[Tensor, " zones"]
     errors: Float[Tensor, " zones"]
     """The mean in the region, as a share of its image's mean brightness."""
-    sights: tuple[Sight, Sight]
+    sights: tuple[ViewCircles, ViewCircles]
     """The region in the view where it was found, and its counterpart."""
     times: Float[Tensor, " zones"] | None
     """That of the view where each was found, if views have times."""
@@ -50,8 +50,8 @@ class Zones:
 def find_zones(errors: ErrorMaps, matches: Matches, training_views: Views) -> Zones:
     """Traces each region of error into space, through the neighbouring view that shares the most matches with it."""
     regions = find_regions(errors)
-    sightings = sightings_in(errors, matches, training_views)
-    counterparts = find_counterparts(regions, sightings)
+    ends = match_ends_in(errors, matches, training_views)
+    counterparts = find_counterparts(regions, ends)
     own = cast_cones(errors.views[regions.maps[counterparts.regions]], regions.circles[counterparts.regions])
     spheres, found = intersection_spheres(own, cast_cones(training_views[counterparts.view_ids], counterparts.circles))
 
@@ -65,10 +65,10 @@ def find_zones(errors: ErrorMaps, matches: Matches, training_views: Views) -> Zo
     colours, areas, magnitudes = (each[zone_regions] for each in (regions.colours, regions.areas, regions.errors))
     labels = zone_of_region[regions.labels]
     sights = (
-        Sight(errors.view_ids[regions.maps[zone_regions]], circles),
-        Sight(counterparts.view_ids[chosen], counterparts.circles[chosen]),
+        ViewCircles(errors.view_ids[regions.maps[zone_regions]], circles),
+        ViewCircles(counterparts.view_ids[chosen], counterparts.circles[chosen]),
     )
-    clear = clearances(labels >= 0, sightings)
+    clear = clearances(labels >= 0, ends)
     views = replace(errors.views, times=training_views[errors.view_ids].times)
     times = None if views.times is None else views.times[regions.maps[zone_regions]]
     return Zones(spheres, surfaces, colours, areas, magnitudes, sights, times, views, labels, clear)

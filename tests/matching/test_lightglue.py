@@ -94,19 +94,16 @@ def test_it_follows_a_homography_across_sizes_and_leaves_a_blank_view_out(online
     assert np.median(scenes.errors_on_plane(views, matches)) < limit
 
 
-def test_auto_takes_it_on_a_gpu_and_needs_the_network_only_once(online, serve):
-    assert choose_matcher(MatchingConfig(), has_tracks=True, device="cuda:0")[0] == "lightglue"
+def test_it_needs_the_network_only_once(online, serve):
+    choose_matcher(MatchingConfig("lightglue"), has_tracks=True)
     serve(forbidden)
-    assert choose_matcher(MatchingConfig(), has_tracks=True, device="cuda:0")[0] == "lightglue"
+    assert choose_matcher(MatchingConfig("lightglue"), has_tracks=True)[0] == "lightglue"
 
 
 @pytest.mark.parametrize("server", [silent, forbidden, login_page])
-def test_without_weights_auto_goes_on_and_an_explicit_choice_is_explained(serve, server, tmp_path):
+def test_missing_weights_are_explained(serve, server, tmp_path):
     serve(server)
-    name, reason = choose_matcher(MatchingConfig(), has_tracks=False, device="cuda")
-    assert name == "sift"
-    assert "weights" in reason
     with pytest.raises(UserError, match="work offline") as error:
-        choose_matcher(MatchingConfig("lightglue"), has_tracks=False, device="cpu")
+        choose_matcher(MatchingConfig("lightglue"), has_tracks=False)
     assert str(tmp_path / "torch") in str(error.value)
     assert not list(lightglue.weights_folder().iterdir())

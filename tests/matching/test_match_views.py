@@ -124,7 +124,7 @@ def test_the_cache_serves_the_same_inputs_and_no_others(monkeypatch):
 
 @pytest.mark.parametrize(("has_tracks", "expected"), [(True, "tracks"), (False, "sift")])
 def test_auto_needs_no_weights_on_a_cpu(has_tracks, expected):
-    assert choose_matcher(MatchingConfig(), has_tracks=has_tracks, device="cpu")[0] == expected
+    assert choose_matcher(MatchingConfig(), has_tracks=has_tracks)[0] == expected
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_auto_needs_no_weights_on_a_cpu(has_tracks, expected):
 )
 def test_settings_that_cannot_be_met_are_explained(config, message):
     with pytest.raises(UserError, match=message):
-        choose_matcher(config, has_tracks=False, device="cpu")
+        choose_matcher(config, has_tracks=False)
 
 
 def test_the_config_imports_nothing_heavy():
