@@ -16,7 +16,7 @@ class LpmConfig:
     reset: bool = True
     """Fade the Gaussians that lie between a camera and a zone, so that they must earn their opacity again."""
     prune: bool = True
-    """Remove as many Gaussians from the zones as were added: those that the pictures depend on least."""
+    """Remove at least as many Gaussians as were added: those that the pictures depend on least."""
     seed: bool = False
     """Also start from Gaussians where the matches meet, and so never from a random cube."""
     dense_views: int | None = 0
@@ -29,6 +29,12 @@ class LpmConfig:
     """A pixel is flagged when its error is above this quantile of its image's."""
     patch_share: float = 0.85
     """A patch is wrong when more than this share of its pixels is flagged."""
+    least_error: float = 0.0
+    """A wrong patch also has at least this mean error, as a share of its image's brightness."""
+    everywhere: bool = False
+    """A control for benchmarks: every Gaussian counts as in a zone."""
+    spare_share: float = 0.0
+    """A round also prunes the Gaussians whose contribution is below this share of the median."""
     threshold_factor: float = 0.5
     """The gradient that densifies in a zone, as a share of densify-grad-thresh."""
     most_densified: float = 1.0
@@ -39,3 +45,8 @@ class LpmConfig:
     """In how many of a round's views a Gaussian must lie in front of a zone to be reset."""
     reset_margin: float = 0.7
     """A Gaussian is in front of a zone when its depth is below this share of the nearest match that it covers."""
+
+    @property
+    def error_limits(self) -> dict[str, float]:
+        """As `error_map` takes them."""
+        return {"quantile": self.error_quantile, "share": self.patch_share, "least": self.least_error}

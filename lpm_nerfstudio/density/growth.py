@@ -16,7 +16,7 @@ from lpm_nerfstudio.density.operations import Offspring, clone_or_split
 from lpm_nerfstudio.density.population import Marked, Optimizers, Population, State, finite_rows
 from lpm_nerfstudio.density.priors import penalised_where_drawn
 from lpm_nerfstudio.density.statistics import add_saliency, add_screen_statistics
-from lpm_nerfstudio.density.visibility import sort_by_position
+from lpm_nerfstudio.density.visibility import share_in_view, sort_by_position
 from lpm_nerfstudio.errors import is_out_of_memory
 from lpm_nerfstudio.hosts.host import Params
 from lpm_nerfstudio.machine import total_memory
@@ -25,8 +25,8 @@ from lpm_nerfstudio.views import Views
 
 _RESET_OPACITY = 0.2  # Splatfacto's
 _SHED = 0.1  # of the Gaussians, when memory runs out
-_PIXELS_EACH = 24
-_SMALLEST_BUDGET = 100_000  # A few photographs overlap little, and so need more Gaussians for each pixel.
+_PIXELS_EACH = 24  # or as many as there are views of a place, if that is fewer
+_SMALLEST_BUDGET = 100_000
 _BYTES_EACH = 2500  # 944 for parameters, gradients and moments; the rest for drawing, images and the system
 
 
@@ -65,11 +65,11 @@ class GrowthRule(Strategy):
     def use_views(self, views: Views, ranks: int = 1) -> None:
         """Fits the rule to the training cameras, of which each step draws `ranks`."""
 
-    def default_budget(self, views: Views) -> int:
-        """The most Gaussians that the views' pixels justify and their device can hold."""
-        return min(
-            memory_budget(views.sizes.device), max(_SMALLEST_BUDGET, int(views.sizes.prod(-1).sum()) // _PIXELS_EACH)
-        )
+    def default_budget(self, views: Views, depth: float) -> int:
+        """The most Gaussians that their device can hold and the views' pixels justify, at that typical depth."""
+        overlap = min(max(len(views) * share_in_view(views, depth), 2), _PIXELS_EACH)
+        justified = max(_SMALLEST_BUDGET, int(views.sizes.prod(-1).sum() / overlap))
+        return min(memory_budget(views.sizes.device), justified)
 
     def initialize_state(self, scene_scale: float = 1.0) -> State:
         running = {"grad2d": None, "count": None, "error_maps": [], "last_round": {}}
@@ -125,7 +125,7 @@ class GrowthRule(Strategy):
     def run_lpm(self, population: Population, step: int) -> None:
         """A round follows each refinement, so what it fades has until the next cull to recover."""
         if self.lpm is not None and self.refines_at(step):
-            rule = Densifier(self.grow_grad2d, self._densify_in_zones, self.room(population), self.refine_every)
+            rule = Densifier(self.grow_grad2d, self._densify_in_zones, self.room(population), self.refine_every, step)
             self._within_memory(self.lpm.run_round, population, rule)
 
     def end_step(self, population: Population, step: int) -> None:

@@ -1,7 +1,7 @@
 """A round of Localized Points Management (Yang et al., CVPR 2025). docs/method.md lists where it departs."""
 
 from collections.abc import Callable
-from dataclasses import InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field, replace
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from lpm_nerfstudio.density.config import LpmConfig
 from lpm_nerfstudio.density.operations import Offspring, spheres
 from lpm_nerfstudio.density.population import Marked, Population, State, highest, indices
 from lpm_nerfstudio.density.seeding import has_points, initial_gaussians, surface_gaussians
+from lpm_nerfstudio.density.statistics import contributions, forget_contributions
 from lpm_nerfstudio.hosts.host import Host, Rows
 from lpm_nerfstudio.matching.dense import SurfacePoints, match_densely
 from lpm_nerfstudio.matching.instants import groups_to_match
@@ -26,6 +27,7 @@ from lpm_nerfstudio.zones.zones import Zones, find_zones
 
 _FEWEST_SEEDS = 200
 _SEEDED_SHARE = 0.7  # of the budget; the rest is for growth
+_MOST_SPARED = 0.05  # of the Gaussians, in one round: two that hide each other both seem needless
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Densifier:
     """How many more Gaussians the budget allows."""
     interval: int
     """The steps between rounds."""
+    step: int
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class Lpm:
     def observe(self, state: State, wait: int, view_id: int, *picture: Tensor | None) -> None:
         """Keeps a view's error map if the next round, which is `wait` steps away, will want it."""
         if self._is_wanted(view_id, wait):
-            latest = error_map(view_id, *picture, quantile=self.config.error_quantile, share=self.config.patch_share)
+            latest = error_map(view_id, *picture, **self.config.error_limits)
             others = [other for other in state["error_maps"] if other["view_id"] != view_id]
             state["error_maps"] = [*others, latest][-self.config.views_per_round :]
 
@@ -108,9 +111,11 @@ class Lpm:
         maps, state["error_maps"] = state["error_maps"], []
         if maps and not self.is_paused:
             zones = find_zones(ErrorMaps.stack(maps), self.matches, self.views)
-            self.last_round = repair(population, zones, self.config, rule, self.host)
+            # Until every view has been drawn, nobody knows which Gaussians are needed.
+            config = self.config if rule.step >= len(self.views) else replace(self.config, prune=False)
+            self.last_round = repair(population, zones, config, rule, self.host)
             state["last_round"] = self.last_round.counts
-            state["saliency"] *= 0.25 ** (rule.interval / len(self.views))  # remembers about one pass over the views
+            forget_contributions(state, passes=rule.interval / len(self.views))
 
     def _is_wanted(self, view_id: int, wait: int) -> bool:
         """Only some views of a long recording are matched, so a round has to look further back for them."""
@@ -124,7 +129,7 @@ def repair(population: Population, zones: Zones, config: LpmConfig, rule: Densif
     faded = occluders(members, config) & config.reset
     grown = growing(population, members, config, rule) & config.densify
     empty = indices((members.populations == 0) & config.insert)
-    pruned = least_needed(population, members, ~grown & config.prune, int(grown.sum()) + len(empty))
+    pruned = least_needed(population, ~grown & config.prune, int(grown.sum()) + len(empty), config.spare_share)
     room = rule.room + int(pruned.sum())
     empty = empty[:room]
     grown = highest(population.gradients, grown, room - len(empty))
@@ -145,10 +150,15 @@ def occluders(members: Membership, config: LpmConfig) -> Marked:
 
 def growing(population: Population, members: Membership, config: LpmConfig, rule: Densifier) -> Marked:
     """Gaussians in a zone that pass the lowered threshold."""
-    passing = members.inside & (population.gradients > config.threshold_factor * rule.threshold)
+    passing = (members.inside | config.everywhere) & (population.gradients > config.threshold_factor * rule.threshold)
     return highest(population.gradients, passing, int(config.most_densified * len(population)))
 
 
-def least_needed(population: Population, members: Membership, among: Marked, count: int) -> Marked:
-    """The Gaussians in zones that add least to the pictures: the faint, and those crowded out where a zone is dense."""
-    return highest(-population.state["saliency"], among & members.inside, count)
+def least_needed(population: Population, among: Marked, count: int, spare_share: float) -> Marked:
+    """At least `count` Gaussians that add least to the pictures, from the whole scene.
+
+    Taken only from the zones, or only from outside them, they would leave holes.
+    """
+    worth = contributions(population.state)
+    spare = min(int((worth < spare_share * worth.median()).sum()), int(_MOST_SPARED * len(population)))
+    return highest(-worth, among, max(count, spare))

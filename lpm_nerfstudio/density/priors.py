@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lpm_nerfstudio.density.operations import colour_features
 from lpm_nerfstudio.hosts.host import Params
 
 _CHECKED = 4096
@@ -38,3 +39,10 @@ def penalised_where_drawn(gradient: Float[Tensor, " gaussians"], weight: float) 
 def decay_harmonics(params: Params, amount: float) -> None:
     """Adam takes full steps in the directions that no view constrains. This takes them back."""
     params["features_rest"].mul_(math.exp(-amount))
+
+
+@torch.no_grad()
+def limit_colours(params: Params) -> None:
+    """To black and white. At the edge of what was photographed, a brighter Gaussian glows when it is seen whole."""
+    black, white = colour_features(torch.tensor([0.0, 1.0]), has_harmonics=True).tolist()
+    params["features_dc"].clamp_(black, white)

@@ -45,10 +45,10 @@ class SampledStrategy(GrowthRule):
 
     def _offspring(self, population: Population, step: int) -> Offspring:
         gradients, culled = population.gradients.nan_to_num(0.0), self._culled(population)
-        wanted = round(self.growth_share * int((gradients > self.grow_grad2d).sum())) + int(culled.sum())
+        wanted = round(self.growth_share * int((gradients > self.grow_grad2d).sum()))
         # Spent at this pace, the budget lasts until the last refinement, and most of it is in use early.
         refinements_left = (self.refine_stop_iter - 1 - step) // self.refine_every + 1
-        allowed = 2 * self.room(population) // (refinements_left + 1)
+        allowed = 2 * (self.room(population) + int(culled.sum())) // (refinements_left + 1)
         lots = gradients.square() / torch.empty_like(gradients).exponential_()  # The highest are a weighted sample.
         return split_lengthwise(population, highest(lots, (gradients > 0) & ~culled, min(wanted, allowed)))
 

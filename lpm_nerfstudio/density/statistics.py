@@ -42,7 +42,7 @@ def add_screen_statistics(state: State, info: dict, absolute: bool, count: int) 
 
 
 def add_saliency(state: State, info: dict, opacity_logits: Tensor, count: int) -> None:
-    """Sums the squared gradient of log opacity.
+    """Sums the squared gradient of log opacity, and counts the views that draw each Gaussian.
 
     An L1 loss gives each pixel a gradient of one size and either sign. So this estimates the squared change in the
     pictures if the Gaussian were removed, from a gradient that training computes anyway.
@@ -50,8 +50,20 @@ def add_saliency(state: State, info: dict, opacity_logits: Tensor, count: int) -
     d_logits = info.get("opacity_gradient", opacity_logits.grad)
     assert d_logits is not None, "Call step_pre_backward before the backward pass."
     gradient = (d_logits * (1 + opacity_logits.clamp(max=14).exp())).flatten()
-    saliency = _running(state, "saliency", gradient, count)
-    if (rows := info.get("rows")) is None:
-        saliency.addcmul_(gradient, gradient)
-    else:
-        saliency.index_add_(0, rows, gradient.square())
+    for name, values in {"saliency": gradient.square(), "visits": gradient.sign().abs_()}.items():
+        sums = _running(state, name, gradient, count)
+        if (rows := info.get("rows")) is None:
+            sums.add_(values)
+        else:
+            sums.index_add_(0, rows, values)
+
+
+def contributions(state: State) -> Tensor:
+    """Saliency for each view that draws a Gaussian, so that what few views see is not the first to go."""
+    return state["saliency"] / (state["visits"] + 1)
+
+
+def forget_contributions(state: State, passes: float) -> None:
+    """Keeps a memory of about one pass over the views."""
+    for name in "saliency", "visits":
+        state[name] *= 0.25**passes

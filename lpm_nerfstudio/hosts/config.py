@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.schedule import scaled
 
 if TYPE_CHECKING:
@@ -15,11 +14,7 @@ class HostConfig:
     """Plain 3D Gaussian splatting."""
 
     def fit_to_run(self, run_length: int) -> None:
-        """Sets whatever follows from the run's length, unless the user has, and checks the rest."""
-        for name, value in vars(self).items():
-            if value is not None and not 0 <= value < float("inf"):
-                flag = f"--pipeline.model.host.{name.replace('_', '-')}"
-                raise UserError(f"{flag} is {value}. Give a finite number, 0 or more.")
+        """Sets whatever follows from the run's length, unless the user has."""
 
     def setup(self) -> "Host":
         from lpm_nerfstudio.hosts.host import Host
@@ -69,7 +64,6 @@ class SurfelConfig(HostConfig):
     """The step at which that loss starts. None: a tenth of the run."""
 
     def fit_to_run(self, run_length: int) -> None:
-        super().fit_to_run(run_length)
         for name, step in {"normals_from": 7_000, "distortion_from": 3_000}.items():
             if getattr(self, name) is None:
                 setattr(self, name, scaled(step, run_length))

@@ -41,12 +41,16 @@ def annealed_optimizers() -> dict:
 
 
 def best_model() -> LpmModelConfig:
-    lpm = LpmConfig(
-        seed=True, dense_views=None, anchor_weight=0.2, views_per_round=4, most_densified=0.02, reset_views=1
-    )
-    photographs = PhotographsConfig(exposure=True, passers_by=True, blur=True, poses=True)
+    zones = {"error_quantile": 0.6, "patch_share": 0.5, "least_error": 0.08, "views_per_round": 4}
+    rounds = {"most_densified": 0.02, "spare_share": 0.15, "reset_views": 1}
     return LpmModelConfig(
-        strategy="sampled", lpm=lpm, photographs=photographs, ssim_lambda=0.3, harmonic_decay=1.2, max_angular_size=0.3
+        strategy="sampled",
+        lpm=LpmConfig(seed=True, dense_views=None, anchor_weight=0.2, **zones, **rounds),
+        photographs=PhotographsConfig(exposure=True, passers_by=True, blur=True, poses=True),
+        ssim_lambda=0.3,
+        harmonic_decay=1.2,
+        limit_colours=True,
+        max_angular_size=0.3,
     )
 
 

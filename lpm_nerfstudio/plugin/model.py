@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lpm_nerfstudio.density.lpm import Lpm
 from lpm_nerfstudio.density.population import Population
-from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size
+from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size, limit_colours
 from lpm_nerfstudio.density.rig import Rig
 from lpm_nerfstudio.density.seeding import has_points, initial_gaussians
 from lpm_nerfstudio.density.visibility import BlockIndex, frustum
@@ -84,17 +84,17 @@ class LpmModel(SplatfactoModel):
         views, lpm, rows = to_views(self._cameras), None, None
         self.host.use_views(views)
         strategy.use_views(views)
-        budget = strategy.max_gaussians = config.max_gs_num or strategy.default_budget(views)
         if matches is not None:
             lpm = strategy.lpm = Lpm(views, matches.to(self.device), config.lpm, self.host, photographs)
-            if config.lpm.seed and not config.random_init:
-                rows = lpm.seed_gaussians(self.seed_points, config.sh_degree, budget)
+        known = self.seed_points if has_points(self.seed_points) or lpm is None else matched_points(lpm.matches, views)
+        self.scene_depth = (known and typical_depth(views, known[0])) or 1.0
+        budget = strategy.max_gaussians = config.max_gs_num or strategy.default_budget(views, self.scene_depth)
+        if lpm is not None and config.lpm.seed and not config.random_init:
+            rows = lpm.seed_gaussians(self.seed_points, config.sh_degree, budget)
         if rows is not None or self.num_points > budget or self.num_points == _MOST_SEEDS_AT_FIRST:
             self._seed(self.device, rows)
         if lpm is not None:
             self.host.use_matches(self.gauss_params, lpm.matches)
-        known = self.seed_points if has_points(self.seed_points) or lpm is None else matched_points(lpm.matches, views)
-        self.scene_depth = (known and typical_depth(views, known[0])) or 1.0
 
     @property
     def near_plane(self) -> float:
@@ -154,6 +154,8 @@ class LpmModel(SplatfactoModel):
             limit_angular_size(self.gauss_params, self._cameras.camera_to_worlds[..., 3], config.max_angular_size, turn)
         if config.harmonic_decay and 0 < step < stop:
             decay_harmonics(self.gauss_params, config.harmonic_decay * interval / stop)
+        if config.limit_colours and config.sh_degree:
+            limit_colours(self.gauss_params)
         if self.rig is not None:
             self.rig.clear_near_plane(self.gauss_params)
 

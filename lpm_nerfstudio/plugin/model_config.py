@@ -85,6 +85,8 @@ class LpmModelConfig(SplatfactoModelConfig):
     """The weight of the mean size in the loss. None: 0.01 for mcmc, else 0."""
     harmonic_decay: float = 0.0
     """View-dependent colour that no photograph needs shrinks by e to this power, up to stop-priors-at."""
+    limit_colours: bool = False
+    """Keeps each Gaussian's mean colour between black and white."""
     max_angular_size: float | None = None
     """The largest standard deviation of a Gaussian, over its distance from the nearest camera. None: no limit."""
     refine_every: int | None = None  # type: ignore[assignment]

@@ -57,6 +57,7 @@ def error_map(
     *,
     quantile: float,
     share: float,
+    least: float = 0.0,
 ) -> dict[str, Any]:
     """One entry for `ErrorMaps.stack`. A patch is wrong when over `share` of its pixels pass the error's `quantile`."""
     if mask is not None:
@@ -70,6 +71,7 @@ def error_map(
     flagged = errors > errors[::stride, ::stride].nanquantile(quantile)
 
     wrong = functional.avg_pool2d(flagged[None].float(), patch, ceil_mode=True)[0] > share
+    wrong &= magnitudes >= least
     colours = functional.avg_pool2d(photograph.permute(2, 0, 1)[None], patch, ceil_mode=True)[0]
     rows, columns = wrong.shape
     padding = 0, GRID - columns, 0, GRID - rows

@@ -60,10 +60,29 @@ def test_each_operation_can_be_switched_off_alone(operation):
 
 def test_as_many_are_pruned_as_added_and_the_hidden_go_first():
     wall = holed_wall()
+    wall = without(wall, wall["means"].abs().amax(-1) > 0.8)  # What no view draws would go first.
     hidden = wall | {"means": wall["means"] + torch.tensor([0, 0, 0.05]), "opacities": wall["opacities"] - 4}
     done = Training(joined(wall, hidden), lpm={"most_densified": 0.005}).run(12).strategy.last_round
     assert len(done.pruned) == len(done.densified) + len(done.inserted) > 0
     assert (done.pruned[:, 2] > 0.025).float().mean() > 0.8
+
+
+def test_needless_gaussians_are_spared_and_the_picture_stays():
+    wall = painted_wall()
+    hidden = wall | {"means": wall["means"] + torch.tensor([0, 0, 0.05]), "opacities": wall["opacities"] - 4}
+    spared, kept = (Training(joined(wall, hidden), lpm={"spare_share": share}).run(50) for share in (0.9, 0))
+    assert len(spared.population) < 0.9 * len(kept.population)
+    assert spared.error() < 1e-3
+
+
+def test_a_scene_that_is_right_has_no_zones_and_a_hole_has_some():
+    wall = painted_wall()
+    nearly_right = wall | {"features_dc": wall["features_dc"] + 0.05 * wall["means"][:, :1].sin()}
+    zones = [
+        Training(start, lpm={"least_error": least}).run(12).state["last_round"]["zones"]
+        for start, least in [(nearly_right, 0), (nearly_right, 0.08), (holed_wall(), 0.08)]
+    ]
+    assert zones[1] == 0 < min(zones[0], zones[2])
 
 
 def test_without_zones_ordinary_growth_goes_on_unchanged():

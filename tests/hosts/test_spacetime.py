@@ -99,11 +99,11 @@ def repaired(params):
     )
     zones = find_zones(ErrorMaps.stack([errors]), matches_on(TARGET[None] + 0.06, [(2, 3)], views), views)
     assert zones.times.tolist() == [LATE]
-    state = {"grad2d": torch.ones(1), "count": torch.ones(1), "saliency": torch.ones(1)}
+    state = {"grad2d": torch.ones(1), "count": torch.ones(1), "saliency": torch.ones(1), "visits": torch.ones(1)}
     population = Population(params, {name: FusedAdam([values], 0, 1) for name, values in params.items()}, state)
     with torch.no_grad():
         return repair(
-            population, zones, LpmConfig(prune=False, reset_views=1), Densifier(0.1, split_lengthwise, 10, 100), HOST
+            population, zones, LpmConfig(prune=False, reset_views=1), Densifier(0.1, split_lengthwise, 10, 100, 100), HOST
         )
 
 

@@ -15,7 +15,7 @@ from lpm_nerfstudio.plugin.runs.files import mapped_tensors
 from lpm_nerfstudio.plugin.runs.step import Outcome, Stepper, if_memory_allows
 
 _MAXIMA = ("radii",)
-_FROM_SHARED_GRADIENTS = ("saliency",)
+_FROM_SHARED_GRADIENTS = ("saliency", "visits")
 """Every other statistic of the strategy is a sum over views."""
 
 

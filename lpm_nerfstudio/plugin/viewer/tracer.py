@@ -68,6 +68,5 @@ class Tracer:
             rendered,
             pipeline.model.composite_with_background(photograph, outputs["background"]),
             mask,
-            quantile=settings.error_quantile,
-            share=settings.patch_share,
+            **settings.error_limits,
         )
