@@ -6,13 +6,19 @@ FULL_RUN = 30_000
 QUICK_RUN = 3_000
 
 _VIEWS_OF_ONE_PLACE, _HIGHEST_RATE = 100, 2.25
+_SHORTEST_DEFAULT, _SIDE_PER_VISIT, _FEWEST_VISITS, _MOST_VISITS = 1_500, 4, 20, 150
 _RATE_WARMUP = 1_000
 _ANNEALED_SHARE, _LAST_RATE = 0.4, 0.05
 
 
 def default_length(views: int, pixels: int) -> int:
-    """The steps for a capture with that many training views, of that many pixels on average."""
-    return min(max(QUICK_RUN, 100 * round(views * pixels**0.5 / 1000)), FULL_RUN)
+    """The steps for a capture with that many training views, of that many pixels on average.
+
+    Gains flatten after a number of visits to each view that rises with its size. Many views share their content, so
+    Splatfacto's run is the limit until it would leave each with too few.
+    """
+    wanted = views * min(_MOST_VISITS, math.sqrt(pixels) / _SIDE_PER_VISIT)
+    return 100 * round(max(min(max(wanted, _SHORTEST_DEFAULT), FULL_RUN), _FEWEST_VISITS * views) / 100)
 
 
 def scaled(step: int, run_length: int) -> int:

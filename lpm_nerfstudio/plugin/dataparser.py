@@ -26,8 +26,9 @@ class CaptureParserConfig(DataParserConfig):
     """The folder or file. What it holds is worked out, and nothing is written into it."""
     downscale_factor: int | None = None
     """Divides the width and height of the images. By default each is halved until it is at most 1600 pixels long."""
-    eval_mode: Literal["interval", "all"] = "interval"
+    eval_mode: Literal["interval", "side", "all"] = "interval"
     """'interval' holds out the capture's own test images or, if it has none, every eighth image by name.
+    'side' holds out the fifth of the cameras at one end, to score views that are off the path.
     'all' trains on every image, and so scores on images that it has trained on."""
     lens: LensKind = "auto"
     """What took the photographs or video, if they come without poses. Naming a fisheye saves time."""
@@ -83,7 +84,8 @@ class CaptureParser(DataParser):
 
         photographs = self.capture.photographs
         if self.config.eval_mode != "all":
-            training, held_out = splits.split(self.capture)
+            divide = splits.split_off_a_side if self.config.eval_mode == "side" else splits.split
+            training, held_out = divide(self.capture)
             unused = {each.name for each in photographs} - {each.name for each in training + held_out}
             if split == "train" and unused:
                 print(*note("Left out, because the capture's split neither trains nor tests on them", sorted(unused)))

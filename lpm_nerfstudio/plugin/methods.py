@@ -54,10 +54,13 @@ def best_model() -> LpmModelConfig:
     )
 
 
-def method(name: str, description: str, model: LpmModelConfig, optimizers: dict) -> MethodSpecification:
+def method(
+    name: str, description: str, model: LpmModelConfig, optimizers: dict, steps: int | None = None
+) -> MethodSpecification:
+    """Without `steps`, the run's length follows the capture."""
     config = LpmTrainerConfig(
         method_name=name,
-        max_num_iterations=FULL_RUN,
+        max_num_iterations=steps,
         steps_per_eval_image=500,
         steps_per_eval_batch=0,
         steps_per_eval_all_images=5000,
@@ -80,6 +83,7 @@ splatfacto_lpm_paper = method(
     "Splatfacto's own settings, plus the four operations of the LPM paper.",
     LpmModelConfig(),
     _splatfacto_optimizers(),
+    FULL_RUN,
 )
 splatfacto_lpm_mip = method(
     "splatfacto-lpm-mip",
