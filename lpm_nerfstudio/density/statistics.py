@@ -59,8 +59,9 @@ def add_saliency(state: State, info: dict, opacity_logits: Tensor, count: int) -
 
 
 def contributions(state: State) -> Tensor:
-    """Saliency for each view that draws a Gaussian, so that what few views see is not the first to go."""
-    return state["saliency"] / (state["visits"] + 1)
+    """Saliency for each view that draws a Gaussian. One typical view is added, since a few are weak evidence."""
+    saliency, visits = state["saliency"], state["visits"] + 1
+    return (saliency + (saliency / visits).median()) / visits
 
 
 def forget_contributions(state: State, passes: float) -> None:
