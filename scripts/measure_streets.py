@@ -12,11 +12,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output_dir", type=Path)
     parser.add_argument("--photographs", type=int, nargs="+", default=[100, 3000])
-    parser.add_argument("--steps-each", type=int, default=10)
+    parser.add_argument("--steps-each", type=int, default=5)
     options, rows = parser.parse_args(), []
     for count in options.photographs:
         folder = options.output_dir / str(count)
-        run = Training("splatfacto-lpm", write_street(folder / "scene", count), folder, options.steps_each * count).run()
+        run = Training(
+            "splatfacto-lpm", write_street(folder / "scene", count), folder, options.steps_each * count
+        ).run()
         costs = [f"{run['setup_seconds'] + run['train_seconds']:.0f}", f"{run['peak_bytes'] / 2**20:,.0f}"]
         rows.append([f"{count:,}", f"{run['psnr']:.2f}", f"{run['gaussians']:,}", *costs])
     print(table(["photographs", "PSNR", "Gaussians", "seconds", "peak MiB"], rows))

@@ -2,12 +2,9 @@
 
 from pathlib import PurePosixPath
 
-from lpm_nerfstudio.capture.scene import Capture, Photograph
 import numpy as np
 
-from lpm_nerfstudio.capture.checks import check_count
-from lpm_nerfstudio.capture.scene import Capture, Photograph, note, without
-from lpm_nerfstudio.errors import UserError
+from lpm_nerfstudio.capture.scene import Capture, Photograph
 
 HELD_OUT_EVERY = 8
 
@@ -39,27 +36,3 @@ def split_off_a_side(capture: Capture) -> tuple[list[Photograph], list[Photograp
     far = np.argsort(along if along[first] > 0 else -along, kind="stable")[: max(1, len(photographs) // 5)]
     held_out = {photographs[index].name for index in far}
     return [each for each in photographs if each.name not in held_out], [p for p in photographs if p.name in held_out]
-
-
-def with_checked_times(capture: Capture, max_instants: int | None) -> Capture:
-    """Either every photograph has a time, from 0 at the first instant to 1 at the last, or none has."""
-    photographs = capture.photographs
-    untimed = [each.name for each in photographs if each.time is None or not math.isfinite(each.time)]
-    if 0 < len(untimed) <= len(photographs) / 10:
-        capture = without(capture, dict.fromkeys(untimed, "the time is missing or not a number"))
-        photographs, untimed = capture.photographs, []
-    if untimed and max_instants:
-        raise UserError(f"{untimed[0]} of {capture.source} has no time. Give it one, or leave out --max-instants.")
-    if all(each.time is None for each in photographs):
-        return capture
-    times = [] if untimed else sorted({each.time or 0.0 for each in photographs})[:max_instants]
-    if times:
-        photographs = [each for each in photographs if (each.time or 0.0) <= times[-1]]
-        check_count(capture.source, len(photographs))
-    # Scaled here, in double precision: single precision cannot tell apart the seconds since 1970.
-    shares = {time: (time - times[0]) / (times[-1] - times[0]) for time in times} if len(times) > 1 else {}
-    return replace(
-        capture,
-        photographs=[replace(each, time=shares.get(each.time or 0.0)) for each in photographs],
-        notes=capture.notes + note("All times are ignored, because these have none", untimed),
-    )

@@ -37,7 +37,10 @@ def survey_if_due(pipeline: "LpmPipeline", step: int, run_length: int, last_leng
     if not (model.corrections.needs_surveys and due > done):
         return
     views = pipeline.training_views()
-    model.corrections.survey(views, lambda i: model.comparison(Pinhole.of_view(views[i], model.device), photographs[i]))
+    with model.drawing_every_view():
+        model.corrections.survey(
+            views, lambda i: model.comparison(Pinhole.of_view(views[i], model.device), photographs[i])
+        )
 
 
 def _adjust_cameras(data: "LpmDatamanager") -> None:

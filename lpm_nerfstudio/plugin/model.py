@@ -1,6 +1,8 @@
 """Splatfacto, drawn by a host on either device, and grown by a rule that holds LPM."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -40,6 +42,7 @@ _VIEWER_BACKGROUND = (0.1490, 0.1647, 0.2157)  # what Splatfacto shows behind a 
 _STEPS_PER_PSNR = 10
 _FEWEST_STEPS_PER_PRIOR, _MOST_PRIORS = 20, 240  # Each touches every Gaussian, however few are in view.
 _NEAR_SHARE = 0.05
+_MANY_VIEWS = 300
 _MOST_SEEDS_AT_FIRST = 500_000  # before the budget is known
 
 
@@ -64,6 +67,7 @@ class LpmModel(SplatfactoModel):
         self.scene_depth = 1.0
         """How far away the views see the scene."""
         self.rig: Rig | None = None
+        self._still_index: BlockIndex | None = None
         self.block_index: BlockIndex | None = None
         self.harmonics_optimizer: FusedAdam | None = None
         """`Stepper` sets these two during its steps. With them, `gauss_params` do not get all their gradients."""
@@ -221,11 +225,22 @@ class LpmModel(SplatfactoModel):
 
     def _selection(self, pinhole: Pinhole) -> tuple[Params, Tensor | None]:
         """The parameters that this view is drawn from and, unless they are all, their rows."""
-        if self.block_index is None:
+        if (index := self.block_index or self._still_index) is None:
             return self.gauss_params, None
         planes = frustum(pinhole.world_to_camera.detach(), pinhole.intrinsics, pinhole.width, pinhole.height)
-        rows = self.block_index.in_view(self.gauss_params, planes)
+        rows = index.in_view(self.gauss_params, planes)
+        if index is self._still_index:
+            return {name: values.index_select(0, rows) for name, values in self.gauss_params.items()}, rows
         return {name: self.optimizers[name].select(rows) for name in self.gauss_params}, rows
+
+    @contextmanager
+    def drawing_every_view(self) -> Iterator[None]:
+        """For while no Gaussian changes. Each view of a long capture then costs what it sees, not the whole scene."""
+        self._still_index = BlockIndex() if self.num_train_data > _MANY_VIEWS and not self.host.moves else None
+        try:
+            yield
+        finally:
+            self._still_index = None
 
     def draw(self, gaussians: Gaussians, *camera: Any, **options: Any) -> Rendering:
         """`rasterise`, by this run's host and with its near plane."""
@@ -249,7 +264,8 @@ class LpmModel(SplatfactoModel):
     def comparison(self, pinhole: Pinhole, batch: dict) -> Comparison:
         """A training view for a survey of the photographs, at the resolution now being trained."""
         grey, pinhole = self.shs_0.new_full((3,), 0.5), pinhole.reduced(self._get_downscale_factor())
-        rendering = self._render(self._gaussians(pinhole.time), pinhole, grey, with_depth=True)
+        gaussians = self._gaussians(pinhole.time, self._selection(pinhole)[0])
+        rendering = self._render(gaussians, pinhole, grey, with_depth=True)
         return Comparison.of(self._reduced(batch, "image"), self._mask(batch), rendering)
 
     def _get_background_color(self) -> Tensor:

@@ -108,7 +108,8 @@ class LpmPipeline(VanillaPipeline):
     def get_average_image_metrics(self, data_loader: Sequence, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Leaves out views that are wholly masked, as the floor of a panorama may be."""
         views = _UnmaskedViews(data_loader)
-        return super().get_average_image_metrics(views, *args, **kwargs) if next(iter(views), None) else {}
+        with self.model.drawing_every_view():
+            return super().get_average_image_metrics(views, *args, **kwargs) if next(iter(views), None) else {}
 
     @exit_on_user_error()
     def get_average_eval_image_metrics(self, *args: Any, **kwargs: Any) -> dict[str, float]:

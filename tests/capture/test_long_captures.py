@@ -23,7 +23,9 @@ def test_a_long_street_scores_as_a_short_one_does(tmp_path):
 
 def test_a_side_that_is_held_out_is_the_far_end_of_the_street(tmp_path):
     parser = CaptureParserConfig(data=write_street(tmp_path, 20), eval_mode="side").setup()
-    training, held_out = ([int(p.stem) for p in parser.get_dataparser_outputs(s).image_filenames] for s in ("train", "test"))
+    training, held_out = (
+        [int(p.stem) for p in parser.get_dataparser_outputs(s).image_filenames] for s in ("train", "test")
+    )
     assert (training, held_out) == (list(range(16)), list(range(16, 20)))
 
 

@@ -19,7 +19,7 @@ SETTINGS = {
 }
 
 
-def rasterization(means, quats, scales, opacities, colors, viewmats, Ks, width, height, sh_degree, **_):  # noqa: N803
+def rasterization(means, quats, scales, opacities, colors, viewmats, Ks, width, height, sh_degree, **_):
     """gsplat's needs CUDA. Ours is held to gsplat's reference in tests/render."""
     gaussians = Gaussians(means, quats, scales, opacities, colors[:, 0].contiguous(), colors[:, 1:].contiguous())
     drawn = rasterise(gaussians, viewmats[0], Ks[0], width, height, background=torch.zeros(3), sh_degree=sh_degree)
@@ -32,7 +32,9 @@ def stock_on_a_cpu(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cuda", lambda self: self)
     monkeypatch.setattr(torchmetrics.image.lpip, "LearnedPerceptualImagePatchSimilarity", lambda **_: None)
     monkeypatch.setattr(splatfacto, "rasterization", rasterization)
-    monkeypatch.setattr(splatfacto, "get_viewmat", getattr(splatfacto.get_viewmat, "__wrapped__", splatfacto.get_viewmat))
+    monkeypatch.setattr(
+        splatfacto, "get_viewmat", getattr(splatfacto.get_viewmat, "__wrapped__", splatfacto.get_viewmat)
+    )
     sides = torch.tensor([0.5, -0.5])
     monkeypatch.setattr(torch, "randn", lambda *shape, **_: sides[:, None, None].expand(shape))
     monkeypatch.setattr(torch, "randn_like", lambda like: sides.repeat_interleave(like.numel() // 2).view_as(like))

@@ -103,7 +103,11 @@ def repaired(params):
     population = Population(params, {name: FusedAdam([values], 0, 1) for name, values in params.items()}, state)
     with torch.no_grad():
         return repair(
-            population, zones, LpmConfig(prune=False, reset_views=1), Densifier(0.1, split_lengthwise, 10, 100, 100), HOST
+            population,
+            zones,
+            LpmConfig(prune=False, reset_views=1),
+            Densifier(0.1, split_lengthwise, 10, 100, 100),
+            HOST,
         )
 
 
