@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from gsplat.strategy import Strategy
@@ -193,7 +193,7 @@ class GrowthRule(Strategy):
         return {"scale_penalty": self.scale_penalty * params["scales"][:, :axes].exp().mean()}
 
     @torch.no_grad()
-    def _within_memory(self, operation: Callable[..., None], population: Population, *arguments: Any) -> None:
+    def _within_memory(self, operation: Callable[..., None], population: Population, *arguments: object) -> None:
         try:
             return operation(population, *arguments)
         except (MemoryError, RuntimeError) as error:

@@ -1,5 +1,6 @@
 """Plain 3DGS. Every other host overrides what it changes, and none knows how Gaussians are added or removed."""
 
+import math
 from typing import Any
 
 import torch
@@ -24,8 +25,8 @@ class Host:
     """Whether the Gaussians depend on time."""
     views: Views
 
-    def use_views(self, views: Views) -> None:
-        """Takes the training cameras, at full resolution. Only training calls it."""
+    def use_views(self, views: Views, depth: float = math.inf) -> None:
+        """Takes the training cameras, at full resolution, and the scene's typical depth. Only training calls it."""
         self.views = views
 
     def with_own_parameters(self, rows: Rows) -> Rows:

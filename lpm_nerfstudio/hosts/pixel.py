@@ -1,5 +1,6 @@
 """Pixel-GS (Zhang et al., ECCV 2024): a view counts towards a Gaussian's growth by the pixels that it covers there."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from lpm_nerfstudio.render.types import Gaussians, Rendering
 from lpm_nerfstudio.views import Views
 
 _EXTENT_MARGIN = 1.1
+_LONGEST_EXTENT = 2  # typical depths; along a street, everything would count as near
 
 
 @dataclass
@@ -21,10 +23,10 @@ class PixelHost(Host):
     near: float | None = None
     """The depth below which gradients are damped. Only training knows it."""
 
-    def use_views(self, views: Views) -> None:
+    def use_views(self, views: Views, depth: float = math.inf) -> None:
         super().use_views(views)
         extent = _EXTENT_MARGIN * float((views.centres - views.centres.mean(0)).norm(dim=-1).max())
-        self.near = self.config.near_share * extent
+        self.near = self.config.near_share * min(extent, _LONGEST_EXTENT * depth)
 
     def draw(self, gaussians: Gaussians, *camera: Any, **options: Any) -> Rendering:
         if self.near is None or not torch.is_grad_enabled():

@@ -64,7 +64,7 @@ class SpacetimeHost(Host):
         durations = torch.full_like(rows["durations"], math.log(_INSERTED_DURATION))
         return rows | {"times": times[:, None], "durations": durations}
 
-    def use_views(self, views: Views) -> None:
+    def use_views(self, views: Views, depth: float = math.inf) -> None:
         super().use_views(views)
         assert views.times is not None
         self._interval = float(views.times.unique().diff().median())

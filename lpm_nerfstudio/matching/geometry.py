@@ -1,4 +1,4 @@
-"""Checks matches against the known poses."""
+"""Checks matches against the known poses, and against each other."""
 
 import math
 
@@ -7,12 +7,15 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lpm_nerfstudio.matching.photographs import LONGEST_SIDE
-from lpm_nerfstudio.views import Views
+from lpm_nerfstudio.views import Matches, Views
 
 EPIPOLAR_TOLERANCE = 2.0
 """Pixels, at the size that is matched."""
 LEAST_PARALLAX = math.radians(1)
 """Rays that meet at a smaller angle say next to nothing about depth."""
+_AGREEMENT = 0.03  # in the log of depth
+_AT_ONCE = 2**18  # matches
+_FEWEST_PAIRS = 3
 
 
 def agree_with_poses(pair: Views, points: Float[Tensor, "matches 2 2"]) -> Bool[Tensor, " matches"]:
@@ -23,6 +26,27 @@ def agree_with_poses(pair: Views, points: Float[Tensor, "matches 2 2"]) -> Bool[
         & (triangulated_depths(pair, points) > 0).all(-1)
         & (torch.linalg.vecdot(rays[:, 0], rays[:, 1]) < math.cos(LEAST_PARALLAX))
     )
+
+
+def confirmed(matches: Matches, views: Views) -> Matches:
+    """Those of which a keypoint is at the same depth in a match with a third view. Two views alone keep all theirs.
+
+    On a repeating pattern a false match can lie on its epipolar line, where the poses cannot fault it.
+    """
+    if len(matches.views.unique_consecutive(dim=0)) < _FEWEST_PAIRS:
+        return matches
+    parts = zip(matches.views.split(_AT_ONCE), matches.points.split(_AT_ONCE), strict=True)
+    depths = torch.cat([triangulated_depths(views[view_ids], points) for view_ids, points in parts]).log().flatten()
+    own, other = matches.views.flatten(), matches.views.flip(1).flatten()
+    keypoints = matches.points.contiguous().view(torch.int64).flatten()  # both coordinates' bits, as one number
+    order = depths.argsort(stable=True)
+    for key in keypoints, own:
+        order = order[key[order].argsort(stable=True)]
+    is_same_keypoint = (own[order].diff() == 0) & (keypoints[order].diff() == 0)
+    agree = is_same_keypoint & (other[order].diff() != 0) & (depths[order].diff() < _AGREEMENT)
+    kept = torch.zeros(len(matches), dtype=torch.bool)
+    kept[order[1:][agree] // 2] = kept[order[:-1][agree] // 2] = True
+    return Matches(matches.views[kept], matches.points[kept])
 
 
 def triangulated_depths(pair: Views, points: Float[Tensor, "matches 2 2"]) -> Float[Tensor, "matches 2"]:

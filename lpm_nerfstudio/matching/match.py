@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.matching.config import MatcherName, MatchingConfig
-from lpm_nerfstudio.matching.confirmation import confirmed
 from lpm_nerfstudio.matching.depths import scene_depths
+from lpm_nerfstudio.matching.geometry import confirmed
 from lpm_nerfstudio.matching.instants import groups_to_match
 from lpm_nerfstudio.matching.matcher import Matcher, pair_matcher
 from lpm_nerfstudio.matching.neighbours import neighbour_pairs

@@ -86,12 +86,12 @@ class LpmModel(SplatfactoModel):
         """Takes the training cameras and their matches. It may replace the Gaussians, so it comes before optimisers."""
         config, strategy, self._cameras = self.config, self.strategy, cameras.to(self.device)
         views, lpm, rows = to_views(self._cameras), None, None
-        self.host.use_views(views)
         strategy.use_views(views)
         if matches is not None:
             lpm = strategy.lpm = Lpm(views, matches.to(self.device), config.lpm, self.host, photographs)
         known = self.seed_points if has_points(self.seed_points) or lpm is None else matched_points(lpm.matches, views)
         self.scene_depth = (known and typical_depth(views, known[0])) or 1.0
+        self.host.use_views(views, self.scene_depth)
         budget = strategy.max_gaussians = config.max_gs_num or strategy.default_budget(views, self.scene_depth)
         if lpm is not None and config.lpm.seed and not config.random_init:
             rows = lpm.seed_gaussians(self.seed_points, config.sh_degree, budget)

@@ -85,6 +85,13 @@ def test_pixel_gs_weighs_views_by_pixels_and_damps_those_that_are_near():
     assert (state["grad2d"] / state["count"]).item() == pytest.approx(np.average(scores, weights=pixels), rel=1e-3)
 
 
+def test_pixel_gs_does_not_damp_the_whole_of_a_street():
+    host = PixelConfig().setup()
+    host.use_views(views_at([(0, 0, 0), (500, 0, 0)], [30, 30]), depth=2.0)
+    rendering = draw(host, ball((0.0, 0.0, 2.0), 0.2, 0.5), host.views[0])
+    assert rendering.info["gradient_factors"].item() == 1
+
+
 def test_the_normal_loss_is_one_minus_the_cosine_to_a_planes_normal():
     view, normal, other = (
         views_at([(0, 0, 0)], [30])[0],
