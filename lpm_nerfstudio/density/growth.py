@@ -11,6 +11,7 @@ from gsplat.strategy import Strategy
 from jaxtyping import Float
 from torch import Tensor
 
+from lpm_nerfstudio.density.dome import Dome
 from lpm_nerfstudio.density.lpm import Densifier, Lpm, Round
 from lpm_nerfstudio.density.operations import Offspring, clone_or_split
 from lpm_nerfstudio.density.population import Marked, Optimizers, Population, State, finite_rows
@@ -49,6 +50,7 @@ class GrowthRule(Strategy):
     scale_penalty: float = 0.0
     max_gaussians: int | None = None
     lpm: Lpm | None = None
+    dome: Dome | None = None
 
     RESOLUTION_STEPS: ClassVar[int] = 3_000
     """How long a run of 30,000 steps stays at each reduced resolution."""
@@ -125,7 +127,8 @@ class GrowthRule(Strategy):
     def run_lpm(self, population: Population, step: int) -> None:
         """A round follows each refinement, so what it fades has until the next cull to recover."""
         if self.lpm is not None and self.refines_at(step):
-            rule = Densifier(self.grow_grad2d, self._densify_in_zones, self.room(population), self.refine_every, step)
+            room = self.room(population)
+            rule = Densifier(self.grow_grad2d, self._densify_in_zones, room, self.refine_every, step, self.dome)
             self._within_memory(self.lpm.run_round, population, rule)
 
     def end_step(self, population: Population, step: int) -> None:

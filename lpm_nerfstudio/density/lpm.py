@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lpm_nerfstudio.density.config import LpmConfig
+from lpm_nerfstudio.density.dome import Dome
 from lpm_nerfstudio.density.operations import Offspring, spheres
 from lpm_nerfstudio.density.population import Marked, Population, State, highest, indices
 from lpm_nerfstudio.density.seeding import has_points, initial_gaussians, surface_gaussians
@@ -41,6 +42,8 @@ class Densifier:
     interval: int
     """The steps between rounds."""
     step: int
+    dome: Dome | None = None
+    """Its Gaussians are not pruned, though the training views may show nothing of them."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,8 @@ def repair(population: Population, zones: Zones, config: LpmConfig, rule: Densif
     faded = occluders(members, config) & config.reset
     grown = growing(population, members, config, rule) & config.densify
     empty = indices((members.populations == 0) & config.insert)
-    pruned = least_needed(population, ~grown & config.prune, int(grown.sum()) + len(empty), config.spare_share)
+    spared = grown if rule.dome is None else grown | rule.dome.contains(means)
+    pruned = least_needed(population, ~spared & config.prune, int(grown.sum()) + len(empty), config.spare_share)
     room = rule.room + int(pruned.sum())
     empty = empty[:room]
     grown = highest(population.gradients, grown, room - len(empty))
@@ -160,5 +164,5 @@ def least_needed(population: Population, among: Marked, count: int, spare_share:
     Taken only from the zones, or only from outside them, they would leave holes.
     """
     worth = contributions(population.state)
-    spare = min(int((worth < spare_share * worth.median()).sum()), int(_MOST_SPARED * len(population)))
+    spare = min(int((among & (worth < spare_share * worth.median())).sum()), int(_MOST_SPARED * len(population)))
     return highest(-worth, among, max(count, spare))

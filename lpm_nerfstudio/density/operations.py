@@ -91,6 +91,13 @@ def spheres(
     return rows
 
 
+def facing(normals: Float[Tensor, "points 3"]) -> Float[Tensor, "points 4"]:
+    """Quaternions that turn z to each normal, or to its opposite."""
+    x, y, z = normals.T
+    x, y = (each.where(z >= 0, -each) for each in (x, y))
+    return functional.normalize(torch.stack([1 + z.abs(), -y, x, torch.zeros_like(x)], dim=-1))
+
+
 def colour_features(colours: Float[Tensor, "points 3"], has_harmonics: bool) -> Float[Tensor, "points 3"]:
     """Splatfacto stores a colour as a harmonic's coefficient, or as a logit when there are no other harmonics."""
     return (colours - 0.5) / _CONSTANT_HARMONIC if has_harmonics else colours.logit(eps=1e-4)

@@ -55,7 +55,8 @@ class SampledStrategy(GrowthRule):
     def _culled(self, population: Population) -> Marked:
         culled = population.opacities < self.prune_opa
         if self._steps_per_pass is not None:  # What no view has drawn for two passes would show only from elsewhere.
-            culled |= population.state["idle"] > 2 * self._steps_per_pass
+            idle = population.state["idle"] > 2 * self._steps_per_pass
+            culled |= idle if self.dome is None else idle & ~self.dome.contains(population.params["means"])
         if self.prune_scale3d is not None:
             culled |= population.sizes > self.prune_scale3d * population.state["scene_scale"]
         if self.prune_scale2d is not None:

@@ -6,9 +6,8 @@ import torch
 from jaxtyping import Float
 from scipy.spatial import KDTree
 from torch import Tensor
-from torch.nn import functional
 
-from lpm_nerfstudio.density.operations import colour_features
+from lpm_nerfstudio.density.operations import colour_features, facing
 from lpm_nerfstudio.hosts.host import Rows
 from lpm_nerfstudio.matching.dense import SurfacePoints
 
@@ -62,9 +61,7 @@ def surface_gaussians(
     rows["scales"] += math.log(_SURFACE_SIZE)
     rows["scales"][:count].clamp_(max=(3 * surface.spacings.cpu()).log()[:, None])  # A stray point must not be a cloud.
     rows["scales"][:count, 2] += math.log(_SURFACE_THICKNESS)
-    x, y, z = surface.normals.cpu().T
-    x, y = (each.where(z >= 0, -each) for each in (x, y))  # The quaternion turns z to the normal, or to its opposite.
-    rows["quats"][:count] = functional.normalize(torch.stack([1 + z.abs(), -y, x, torch.zeros_like(x)], dim=-1))
+    rows["quats"][:count] = facing(surface.normals.cpu())
     rows["opacities"][:count] = math.log(_SURFACE_OPACITY / (1 - _SURFACE_OPACITY))
     return rows
 

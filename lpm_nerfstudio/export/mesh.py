@@ -27,7 +27,8 @@ def _depth_images(run: StoredRun, most: int) -> Iterator[DepthImage]:
     images = run.training
     for index in range(0, len(images), math.ceil(len(images) / most)):
         outputs, view, (_, mask) = run.pipeline.render_training_view(index), images.views[index], images.read(index)
-        depth = outputs["depth"].where(outputs["accumulation"] > _LEAST_ALPHA, 0)[..., 0].cpu()
+        is_surface = (outputs["accumulation"] > _LEAST_ALPHA) & (outputs["depth"] < run.model.dome.radius)
+        depth = outputs["depth"].where(is_surface, 0)[..., 0].cpu()
         parts = depth if mask is None else depth * mask.cpu(), outputs["rgb"], view.world_to_camera, view.intrinsics
         yield DepthImage(*(part.numpy(force=True) for part in parts))
 

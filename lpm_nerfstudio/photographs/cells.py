@@ -12,7 +12,7 @@ from lpm_nerfstudio.render.types import Rendering
 from lpm_nerfstudio.views import Views
 
 GRID = 40
-_NEIGHBOURS = 8
+NEAREST, _NEIGHBOURS = 2, 8
 _SAME_DEPTH = 0.15  # a larger relative difference means that something hides the place
 
 
@@ -113,8 +113,9 @@ def viewpoints(views: Views, depth: float) -> Float[Tensor, "views 6"]:
 
 
 def neighbours_of(views: Views, depth: float) -> Int[Tensor, "views neighbours"]:
-    """In a large capture every second or third, since a passer-by hardly moves between the frames of a video."""
+    """The nearest first. In a large capture they then skip views, as a passer-by hardly moves between two frames."""
     stride = min(max(len(views) // 60, 1), 3)
-    ranks = range(1 + stride, len(views) + 1, stride)[:_NEIGHBOURS]
+    ranks = [*range(2, 2 + NEAREST), *range(1 + NEAREST + stride, len(views) + 1, stride)]
     places = viewpoints(views, depth)
-    return torch.from_numpy(KDTree(places).query(places, k=list(ranks))[1]).to(views.sizes.device)
+    nearest = KDTree(places).query(places, k=ranks[: min(_NEIGHBOURS, len(views) - 1)])[1]
+    return torch.from_numpy(nearest).to(views.sizes.device)

@@ -15,3 +15,5 @@ class PhotographsConfig:
     """Compare a shaken or defocused photograph with a rendering that is blurred alike."""
     poses: bool = False
     """Adjust the cameras before training, if the matches between the photographs show them to be inexact."""
+    sky: bool = False
+    """If the photographs show a sky, put it on a distant dome and keep the air in front of it clear."""

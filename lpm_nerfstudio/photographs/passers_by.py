@@ -5,11 +5,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn import functional
 
-from lpm_nerfstudio.photographs.cells import GRID, Cells, Sightings
+from lpm_nerfstudio.photographs.cells import GRID, NEAREST, Cells, Sightings
 
 _NOISE, _NOISE_SHARE = 0.003, 0.02  # in every residual: the second is of the brightness
 _FEWEST_WITNESSES = 3
 _CERTAIN, _LIKELY = 6.0, 3.0
+_SHARED_GLOSS = 0.25
 
 
 def strangeness(
@@ -18,14 +19,18 @@ def strangeness(
     """How far each cell's residual lies from those of the same place in other views, over how far theirs do.
 
     Detail that the scene lacks leaves the same residual in every view, and a reflection leaves scattered ones.
+    A highlight is seen from a narrow angle, so it is enough that one of the nearest views is brighter there too.
     """
     theirs = sightings.sample(residuals).where(sightings.seen[..., None], torch.nan)
     usual = theirs.nanmedian(1).values
     spread = (theirs - usual[:, None]).abs().mean(-1).nanmedian(1).values
-    own = (residuals[sightings.views] - usual).abs().mean(-1)
+    excess = residuals[sightings.views] - usual
+    own, gloss = excess.abs().mean(-1), excess.amin(-1)
+    shared = (theirs[:, :NEAREST] - usual[:, None]).amin(-1) > _SHARED_GLOSS * own[:, None]
+    is_highlight = (gloss > own / 2) & shared.any(1)
     noise = _NOISE + _NOISE_SHARE * cells.renderings[sightings.views].mean(-1)
     can_tell = cells.usable[sightings.views] & (sightings.seen.sum(1) >= _FEWEST_WITNESSES)
-    return (own / (spread + noise)).where(can_tell, 0)
+    return (own / (spread + noise)).where(can_tell & ~is_highlight, 0)
 
 
 def passers_by(strange: Float[Tensor, "views cells"]) -> Bool[Tensor, "views grid grid"]:

@@ -46,7 +46,7 @@ def best_model() -> LpmModelConfig:
     return LpmModelConfig(
         strategy="sampled",
         lpm=LpmConfig(seed=True, dense_views=None, anchor_weight=0.2, **zones, **rounds),
-        photographs=PhotographsConfig(exposure=True, passers_by=True, blur=True, poses=True),
+        photographs=PhotographsConfig(exposure=True, passers_by=True, blur=True, poses=True, sky=True),
         ssim_lambda=0.3,
         harmonic_decay=1.2,
         limit_colours=True,

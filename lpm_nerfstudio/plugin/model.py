@@ -16,6 +16,7 @@ from nerfstudio.models.splatfacto import RGB2SH, SplatfactoModel
 from nerfstudio.utils.colors import get_color
 from torch import Tensor
 
+from lpm_nerfstudio.density.dome import Dome
 from lpm_nerfstudio.density.lpm import Lpm
 from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size, limit_colours
@@ -28,6 +29,7 @@ from lpm_nerfstudio.matching.photographs import Photographs
 from lpm_nerfstudio.matching.points import matched_points
 from lpm_nerfstudio.photographs.cells import Comparison
 from lpm_nerfstudio.photographs.corrections import Corrections
+from lpm_nerfstudio.photographs.sky import find_sky
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views, world_to_camera
 from lpm_nerfstudio.plugin.model_config import LpmModelConfig
 from lpm_nerfstudio.plugin.panoramas import is_pinhole, render_panorama
@@ -36,7 +38,7 @@ from lpm_nerfstudio.plugin.scores import image_scores, psnr
 from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.loss import photometric_loss
 from lpm_nerfstudio.render.types import NEAR_PLANE, Gaussians, Rendering
-from lpm_nerfstudio.views import Matches
+from lpm_nerfstudio.views import Matches, Views
 
 _VIEWER_BACKGROUND = (0.1490, 0.1647, 0.2157)  # what Splatfacto shows behind a scene trained on random backgrounds
 _STEPS_PER_PSNR = 10
@@ -59,6 +61,7 @@ class LpmModel(SplatfactoModel):
         self._seed("cpu")
         self.camera_optimizer = config.camera_optimizer.setup(num_cameras=self.num_train_data, device="cpu")
         self.corrections = Corrections(config.photographs, self.num_train_data)
+        self.dome = Dome(config.photographs.sky)
         if config.use_bilateral_grid:
             self.bil_grids = BilateralGrid(self.num_train_data, *config.grid_shape)
         is_random = config.background_color == "random"
@@ -99,6 +102,19 @@ class LpmModel(SplatfactoModel):
             self._seed(self.device, rows)
         if lpm is not None:
             self.host.use_matches(self.gauss_params, lpm.matches)
+        if config.photographs.sky and photographs is not None and known is not None:
+            self._add_sky(views, photographs, known[0], budget)
+
+    @torch.no_grad()
+    def _add_sky(self, views: Views, photographs: Photographs, points: Tensor, budget: int) -> None:
+        if (sky := find_sky(views, photographs, points)) is None:
+            return
+        print(f"Found sky in {int(sky.pixels.flatten(1).any(1).sum()):,} training views, and put it far away.")
+        rows = self.host.from_checkpoint(self.dome.build(sky, views, self.scene_depth, budget, self.config.sh_degree))
+        kept = torch.randperm(self.num_points)[: budget - len(rows["means"])].sort().values.to(self.device)
+        for name, values in rows.items():
+            self.gauss_params[name] = torch.nn.Parameter(torch.cat([self.gauss_params[name][kept], values]))
+        self.strategy.dome = self.dome
 
     @property
     def near_plane(self) -> float:
@@ -162,12 +178,20 @@ class LpmModel(SplatfactoModel):
             limit_colours(self.gauss_params)
         if self.rig is not None:
             self.rig.clear_near_plane(self.gauss_params)
+        self.dome.restore_unseen(self.gauss_params)
+
+    @property
+    def _checks_geometry(self) -> bool:
+        """Every other step, because drawing depth takes time."""
+        return self.step % 2 == 0 and self.step < (self.config.stop_priors_at or 0)
+
+    @property
+    def _hides_sky(self) -> bool:
+        return self.training and self.dome.is_trained and self._checks_geometry
 
     @property
     def _is_anchored(self) -> bool:
-        """Every other step, because drawing depth takes time."""
-        has_anchors = self.strategy.lpm is not None and self.config.lpm.anchor_weight > 0
-        return has_anchors and self.step % 2 == 0 and self.step < (self.config.stop_priors_at or 0)
+        return self.strategy.lpm is not None and self.config.lpm.anchor_weight > 0 and self._checks_geometry
 
     @property
     def num_points(self) -> int:
@@ -199,7 +223,7 @@ class LpmModel(SplatfactoModel):
         rows = {name.removeprefix(prefix): values for name, values in state.items() if name.startswith(prefix)}
         state = state | {prefix + name: values for name, values in self.host.from_checkpoint(rows).items()}
         state.setdefault("_extra_state", self.get_extra_state())  # which Splatfacto and format 1 lack
-        super().load_state_dict(state, **kwargs)
+        super().load_state_dict(self.dome.state_of_none("dome.") | state, **kwargs)
         self.step = step  # Splatfacto pretends to be at 30,000, which would switch on untrained harmonics
 
     def _pinhole(self, camera: Cameras) -> Pinhole:
@@ -244,7 +268,13 @@ class LpmModel(SplatfactoModel):
 
     def draw(self, gaussians: Gaussians, *camera: Any, **options: Any) -> Rendering:
         """`rasterise`, by this run's host and with its near plane."""
-        return self.host.draw(gaussians, *camera, near_plane=self.near_plane, **options)
+
+        def draw(some: Gaussians, **changes: Any) -> Rendering:
+            return self.host.draw(some, *camera, near_plane=self.near_plane, **options | changes)
+
+        if self.dome.exists and options.get("with_depth") and not self.training:
+            return self.dome.in_layers(gaussians, draw, options["background"])
+        return draw(gaussians)
 
     def _render(self, gaussians: Gaussians, pinhole: Pinhole, background: Tensor, with_depth: bool) -> Rendering:
         return self.draw(
@@ -265,7 +295,7 @@ class LpmModel(SplatfactoModel):
         """A training view for a survey of the photographs, at the resolution now being trained."""
         grey, pinhole = self.shs_0.new_full((3,), 0.5), pinhole.reduced(self._get_downscale_factor())
         gaussians = self._gaussians(pinhole.time, self._selection(pinhole)[0])
-        rendering = self._render(gaussians, pinhole, grey, with_depth=True)
+        rendering = self._render(self.dome.left_out_of(gaussians), pinhole, grey, with_depth=True)
         return Comparison.of(self._reduced(batch, "image"), self._mask(batch), rendering)
 
     def _get_background_color(self) -> Tensor:
@@ -285,7 +315,8 @@ class LpmModel(SplatfactoModel):
         params, rows = self._selection(pinhole)
         gaussians = self._gaussians(pinhole.time, params)
         with_depth = shows_depth or self._is_anchored or self.host.needs_depth(self.step)
-        rendering = self._render(gaussians, pinhole, background, with_depth)
+        shown = self.dome.left_out_of(gaussians) if self._hides_sky else gaussians
+        rendering = self._render(shown, pinhole, background, with_depth)
         colour = rendering.colour
         if self.training:  # the viewer renders between steps, and must leave these alone
             self.info, self._trained_view = rendering.info, pinhole
@@ -319,6 +350,8 @@ class LpmModel(SplatfactoModel):
         rendered, photograph = outputs["rgb"], self._reduced(batch, "image")
         if self.training:
             rendered, photograph, mask = self.corrections.correct(view, rendered, photograph, mask)
+            if self._hides_sky:
+                mask = self.dome.below_skyline(view, *rendered.shape[:2]) * (1 if mask is None else mask)
         elif self.config.photographs.exposure:
             rendered = self.corrections.held_out_exposure(view).apply(rendered, outputs["accumulation"], background)
         return rendered, self.composite_with_background(photograph, background), mask
@@ -347,6 +380,8 @@ class LpmModel(SplatfactoModel):
         config, losses = self.config, dict(outputs["penalties"])
         if self.strategy.lpm is not None and self._is_anchored:
             losses["anchor_loss"] = self.strategy.lpm.anchor_loss(view, outputs["depth"], outputs["accumulation"])
+        if self._hides_sky:
+            losses["haze_loss"] = self.dome.haze(view, outputs["accumulation"])
         if config.use_scale_regularization and self.step % 10 == 0:
             scales = self.info["params"]["scales"][:, : self.host.axes]
             ratios = (scales.amax(dim=-1) - scales.amin(dim=-1)).exp()

@@ -15,6 +15,7 @@ from gpu_check.scene import packed
 from gpu_check.splatfacto import splatfacto_steps
 from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.photographs.corrections import survey_steps
+from lpm_nerfstudio.photographs.sky import SIDE, Sky
 from lpm_nerfstudio.plugin import photographs
 from lpm_nerfstudio.render import cuda, loss
 
@@ -181,3 +182,18 @@ def test_corrected_photographs_add_no_waits(trainer_of, gpu):
     waits_in(trainer, survey, gpu)
     assert abs(sum(each.stops for each in trainer.pipeline.findings())) < 1e-3
     assert trainer.pipeline.get_average_eval_image_metrics()["psnr"] > 0
+
+
+@pytest.mark.parametrize("method", ["splatfacto-lpm-mip", "splatfacto-lpm-2dgs", "splatfacto-lpm-spacetime"])
+def test_a_sky_adds_no_waits(method, trainer_of, gpu, monkeypatch):
+    def find_sky(views, *_):
+        pixels = (torch.arange(SIDE) < 20)[:, None].expand(len(views), SIDE, SIDE)
+        return Sky(pixels, torch.eye(3), torch.full((3, 3), 0.8))
+
+    monkeypatch.setattr("lpm_nerfstudio.plugin.model.find_sky", find_sky)
+    trainer = trainer_of(method, max_gs_num=300)
+    waits_in(trainer, 0, gpu)
+    assert all(name.startswith("gsplat.") for name in waits_in(trainer, 2, gpu))
+    model = trainer.pipeline.model
+    assert model.dome.contains(model.means).sum() == 30
+    assert trainer.pipeline.render_training_view(0)["depth"].isfinite().all()

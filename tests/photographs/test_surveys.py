@@ -67,6 +67,15 @@ def test_a_shadow_or_a_figure_is_left_out_and_a_highlight_is_not(look):
     assert not surveyed(replace(VIEWS, times=torch.linspace(0, 1, 20)), photographs, CLEAN).hidden.any()
 
 
+@pytest.mark.parametrize(("showing", "is_left_out"), [([9], True), ([8, 9], False)])
+def test_a_broad_highlight_is_kept_if_the_next_view_shows_it_too(showing, is_left_out):
+    photographs = CLEAN.clone()
+    for view in showing:
+        x, y = (-40 * VIEWS.centres[view, :2]).round().int().tolist()
+        photographs[view, y + 40 : y + 80, x + 60 : x + 100] += 0.3
+    assert surveyed(VIEWS, photographs, CLEAN).hidden.any() == is_left_out
+
+
 def test_an_object_that_every_view_shows_is_no_passer_by():
     lacking = CLEAN.clone()
     for image, (x, y) in zip(lacking, (-40 * VIEWS.centres[:, :2]).round().int().tolist(), strict=True):
