@@ -28,7 +28,7 @@ from lpm_nerfstudio.capture.progress import in_parallel
 from lpm_nerfstudio.capture.scene import Capture, Photograph, note, without
 from lpm_nerfstudio.store import cached
 
-VERSION = 2
+VERSION = 3
 TOLERANCE = 0.01
 """How far a match may be from where the poses put it, as a share of the picture's length."""
 EXACT = 0.003
