@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-from lpm_nerfstudio.density.sampled import SampledStrategy
 from lpm_nerfstudio.schedule import FULL_RUN
 
 _LPM_SHARE = 0.03
@@ -65,6 +64,8 @@ def _against_splatfacto(figure: str, profile: dict) -> float | None:
 
 def _share(on: dict, off: dict) -> float:
     """Of a full run's interval between rounds, with what LPM adds to ordinary steps."""
+    from lpm_nerfstudio.density.sampled import SampledStrategy  # The check starts before it has looked for torch.
+
     interval = SampledStrategy.defaults(FULL_RUN)["refine_every"]
     return 1 - interval * off["step_seconds"] / (interval * on["step_seconds"] + on["round_seconds"])
 
