@@ -4,6 +4,8 @@ Each one checks what it relies on, and tests/runs/test_compat.py has a test for 
 this module, so whatever is slow to import waits until it is needed.
 """
 
+import atexit
+import gc
 import inspect
 import json
 import pickle
@@ -70,6 +72,12 @@ def quicken_list_of_methods() -> None:
         return [inspect.FrameInfo(f, f.f_code.co_filename, line, f.f_code.co_name, None, None) for f, line in frames]
 
     vars(external_methods)["inspect"] = SimpleNamespace(**vars(inspect) | {"stack": stack})
+
+
+def quicken_exit() -> None:
+    """Python's last garbage collections walk everything that nerfstudio imports, to free what is about to go anyway."""
+    atexit.unregister(gc.freeze)
+    atexit.register(gc.freeze)
 
 
 def _is_ns_train() -> bool:

@@ -16,6 +16,7 @@ from lpm_nerfstudio.health import require_gsplat
 from lpm_nerfstudio.photographs.findings import Finding
 from lpm_nerfstudio.plugin import corrections
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
+from lpm_nerfstudio.plugin.compat import quicken_exit
 from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
 from lpm_nerfstudio.plugin.model import LpmModel
 from lpm_nerfstudio.plugin.run_config import LpmPipelineConfig
@@ -31,6 +32,7 @@ class LpmPipeline(VanillaPipeline):
     def __init__(self, config: LpmPipelineConfig, device: str, **kwargs: Any) -> None:
         if torch.device(device).type == "cuda":
             require_gsplat()
+        quicken_exit()
         super().__init__(config, device, **kwargs)
         self.moves = self.model.host.moves
         self.datamanager.includes_time = self.moves  # which gives the viewer its slider

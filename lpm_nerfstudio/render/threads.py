@@ -5,11 +5,15 @@ therefore takes only the cores that other programs leave free.
 """
 
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
 import torch
+
+# Open3D brings an old TBB. Numba then takes OpenMP, as it does when there is none.
+warnings.filterwarnings("ignore", "The TBB threading layer requires")
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _NEARLY_FREE = 0.75  # of a core

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gpu_check import kit, parts
-from gpu_check.profiling import profile_size
+from gpu_check.profiling import profile_size, time_loss
 from gpu_check.scene import packed
 from gpu_check.training import train
 from lpm_nerfstudio.commands import Training
@@ -37,6 +37,11 @@ def test_it_trains_and_profiles_through_ns_train(packed_scene, tmp_path):
     assert profile["gaussians"] > 1500 and profile["last_round"]["zones"] > 0
     assert profile["step"]["busy_seconds"] > 0
     assert profile["round"]["slowest"] and np.isfinite([profile["step_seconds"], profile["round_seconds"]]).all()
+
+
+def test_the_loss_is_timed_and_compared():
+    job = time_loss("cpu", 40, 60)
+    assert 0 < job["difference"] < 1e-4 and not job["beyond_tolerance"] and job["seconds"] * job["unfused_seconds"] > 0
 
 
 @pytest.fixture

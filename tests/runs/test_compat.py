@@ -1,5 +1,6 @@
 """What plugin/compat.py assumes of the installed libraries, and that it says so when an assumption fails."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -135,3 +136,14 @@ def test_external_methods_are_listed_without_reading_sources_and_still_offer_the
     monkeypatch.setattr(external_methods.Confirm, "ask", lambda *_, **__: False)
     with pytest.raises(SystemExit):
         type(listed)(listed.method_name, listed.method)
+
+
+def test_nothing_is_left_for_the_garbage_collector_at_exit(monkeypatch):
+    at_exit = []
+    monkeypatch.setattr("atexit.register", at_exit.append)
+    compat.quicken_exit()
+    try:
+        at_exit.pop()()
+        assert len(gc.get_objects()) < 1000 < gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
