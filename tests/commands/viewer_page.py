@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image
 
-PATIENCE = 40  # seconds: enough to compile the kernels on a busy machine
+PATIENCE = 180  # seconds: enough to compile the kernels on a busy machine
 FEW_FRAMES = """
     window.requestAnimationFrame = callback => setTimeout(() => callback(performance.now()), 150);
     window.cancelAnimationFrame = clearTimeout;
