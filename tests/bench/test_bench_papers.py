@@ -46,7 +46,7 @@ def bench(tmp_path, monkeypatch):
 
     def train(command, log, environment):
         trainers.append(ns_train(command, lambda _: None))
-        return commands.Usage(0, 1, 1)
+        return commands.Usage(1, 1)
 
     def run(name, *flags):
         (tmp_path / "short.toml").write_text((SHIPPED / f"{name}.toml").read_text().replace("= 30000", "= 10"))
