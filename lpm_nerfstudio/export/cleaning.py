@@ -137,20 +137,23 @@ def _sticking_out(gaussians: Gaussians, box: Box) -> Bool[Tensor, " gaussians"]:
 
 
 def _ground(gaussians: Gaussians, box: Box) -> Bool[Tensor, " gaussians"]:
-    """What the subject stands on, except right under its base."""
+    """What the subject stands on, except right under its base. Specks there would seem to hang in the air."""
     if box.ground is None:
         return torch.zeros_like(gaussians.opacities, dtype=torch.bool)
-    points = gaussians.means.cpu() / max(box.size)
-    heights = points[:, 2] - box.ground / max(box.size)
+    size = max(box.size)
+    points, scales = gaussians.means.cpu() / size, gaussians.scales.amax(1).cpu() / size
+    heights = points[:, 2] - box.ground / size
     base = points[(heights > 0.06) & (heights < 0.15) & (gaussians.opacities.cpu() > 0.2)]
-    is_low = heights < 0.06
+    is_ground = heights < 0.06
     if len(base):
         # Under the base is where no direction reaches further than the base does, strays aside.
         angles = torch.arange(32) * math.tau / 32
         directions = torch.stack([angles.cos(), angles.sin()])
         reach = (base[:, :2] @ directions).quantile(0.995, dim=0)
-        is_low &= (points[:, :2] @ directions > reach).any(1)
-    return is_low.to(gaussians.means.device)
+        is_under = is_ground & (points[:, :2] @ directions <= reach).all(1)
+        gaps = KDTree(points[is_under | ~is_ground]).query(points[is_under], [2 * _NEIGHBOURS])[0][:, 0]
+        is_ground[is_under] = torch.from_numpy(gaps) > 2 * scales[is_under].clamp(min=0.01)
+    return is_ground.to(gaussians.means.device)
 
 
 def _without_haze(gaussians: Gaussians, images: PosedImages) -> Gaussians:

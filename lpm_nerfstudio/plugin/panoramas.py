@@ -17,7 +17,6 @@ from torch.nn import functional
 
 Outputs = dict[str, Tensor]
 
-_OMNIDIRECTIONAL = CameraType.OMNIDIRECTIONALSTEREO_L, CameraType.OMNIDIRECTIONALSTEREO_R
 _OVERLAP = 0.04
 """In cosines of the angle from a tile's axis. Tiles sort and stretch large Gaussians differently, so they blend."""
 _OVERSAMPLING = 1.25
@@ -77,7 +76,7 @@ def _tiles(
     directions = directions.where(directions.isfinite().all(1, keepdim=True), directions.new_tensor([0, 0, -1]))
     origins = rays.origins.reshape(-1, 3)
     focal = _OVERSAMPLING * (max(lens[:2]) if kind == CameraType.FISHEYE else max(width / math.tau, height / math.pi))
-    rotations = _rotations(kind in _OMNIDIRECTIONAL).to(device)
+    rotations = _rotations().to(device)
     nearest = torch.full_like(directions[:, 0], -1)
     for rotation in rotations:
         nearest = nearest.maximum(-directions @ rotation[:, 2])
@@ -99,8 +98,7 @@ def _tiles(
     return tiles
 
 
-def _rotations(eye_moves: bool) -> Float[Tensor, "tiles 3 3"]:
-    """The faces of a cube, or narrower tiles if each direction is seen from a place of its own."""
-    rings = {-60: 12, 0: 12, 60: 12} if eye_moves else {-90: 1, 0: 4, 90: 1}
-    angles = [(360 * turn / count, pitch) for pitch, count in rings.items() for turn in range(count)]
+def _rotations() -> Float[Tensor, "tiles 3 3"]:
+    """As narrow as a photograph. Across a cube's wider faces, the Gaussians beside the camera would smear into haze."""
+    angles = [(yaw, pitch) for pitch in (-60, 0, 60) for yaw in range(0, 360, 30)]
     return torch.from_numpy(Rotation.from_euler("YX", angles, degrees=True).as_matrix()).float()
