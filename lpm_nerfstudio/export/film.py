@@ -33,6 +33,8 @@ def write_film(
     fps: int,
     background: tuple[int, int, int],
 ) -> None:
+    if run.time is not None and selection.clean and not selection.is_subject:
+        raise UserError(f"The Gaussians of {run.folder} move, so each frame would need cleaning. Leave out --clean.")
     with output_file(path) as file:
         gaussians = selection.gaussians(run)
         box = selection.box or (None if kind == "fly-through" else subject_of(run))

@@ -90,6 +90,9 @@ def test_a_sequence_follows_the_ball_and_is_scored_as_the_run_was(run, tmp_path)
     scores = [float(score) for score in re.findall(r"On 1 held-out views, .*The run itself: ([\d.]+)", printed)]
     assert np.mean(scores) == pytest.approx(json.loads((run.parent / "summary.json").read_text())["psnr"], abs=0.02)
 
+    export(run, tmp_path / "ball.ply", "--frames", 3, "--no-score")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [f"ball_{frame:05}.ply" for frame in range(3)]
+
 
 def test_an_instant_between_frames_shrinks_without_the_capture(orphan, tmp_path):
     flags = "--time", 0.875, "--coordinates", "capture", "--max-gaussians", 700, "--refit-steps", 30
