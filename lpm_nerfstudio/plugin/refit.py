@@ -7,8 +7,8 @@ own way (2DGS, Mip-Splatting).
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-import numpy as np
 import torch
 from jaxtyping import Int
 from nerfstudio.models.splatfacto import SH2RGB
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lpm_nerfstudio.capture.progress import shown
 from lpm_nerfstudio.density.population import Population
+from lpm_nerfstudio.density.rig import Rig
 from lpm_nerfstudio.hosts.host import Host
 from lpm_nerfstudio.plugin.posed_images import PosedImages
 from lpm_nerfstudio.plugin.scores import psnr
@@ -52,10 +53,8 @@ class Objective:
 
     @staticmethod
     def renderings(run: StoredRun, gaussians: Gaussians, antialiased: bool = False) -> "Objective":
-        """The host's pictures of some Gaussians, from the training cameras. It reads no photograph."""
-        poses = run.training.views.world_to_camera.flatten(1).cpu().numpy()
-        cameras = run.training.only(np.sort(np.unique(poses, return_index=True, axis=0)[1]).tolist())
-        images = cameras.sample(_MOST_RENDERED_VIEWS).of(gaussians)
+        """The host's pictures of some Gaussians, from the capture's cameras. It reads no photograph."""
+        images = _cameras(run).sample(_MOST_RENDERED_VIEWS).of(gaussians)
         return Objective(run, images.as_viewer(antialiased))
 
     def compared(self, rendered: Image, index: int) -> tuple[Image, Image]:
@@ -76,6 +75,22 @@ class Objective:
         return photometric_loss(rendered, target, config.ssim_lambda)
 
 
+def _cameras(run: StoredRun) -> PosedImages:
+    """To draw from. A rig has one for each of its places, however many instants were filmed there."""
+    if (rig := run.model.rig) is None:
+        return run.training
+    return replace(run.training, paths=[Path()] * len(rig.cameras), views=rig.cameras)
+
+
+def _clear_of_cameras(gaussians: Gaussians, rig: Rig | None) -> Gaussians:
+    """Training clears a rig's near plane by where Gaussians are at their own times, and a file is of one instant."""
+    if rig is None:
+        return gaussians
+    rows = {"means": gaussians.means, "scales": gaussians.log_scales, "opacities": gaussians.opacity_logits[:, None]}
+    rig.clear_near_plane(rows)
+    return replace(gaussians, scales=rows["scales"].exp(), opacities=rows["opacities"][:, 0].sigmoid())
+
+
 def default_steps(run: StoredRun) -> int:
     return min(round(_SHARE_OF_RUN * run.steps), _MOST_STEPS)
 
@@ -83,7 +98,7 @@ def default_steps(run: StoredRun) -> int:
 @torch.no_grad()
 def viewers_differ(run: StoredRun, gaussians: Gaussians, antialiased: bool = False) -> bool:
     """Whether an ordinary viewer would draw these Gaussians otherwise than the run's host does."""
-    host = run.training.sample(_COMPARED_VIEWS)
+    host = _cameras(run).sample(_COMPARED_VIEWS if run.model.rig is None else _MOST_RENDERED_VIEWS)
     viewer = host.as_viewer(antialiased)
     pictures = ((host.draw(gaussians, i).colour, viewer.draw(gaussians, i).colour) for i in range(len(host)))
     return any(psnr(*pair) < _ALIKE_PSNR for pair in pictures)
@@ -120,7 +135,8 @@ class Refit:
 
     @property
     def gaussians(self) -> Gaussians:
-        return Gaussians(*(values.detach() for values in vars(self._activated()).values()))
+        fitted = Gaussians(*(values.detach() for values in vars(self._activated()).values()))
+        return _clear_of_cameras(fitted, self._objective.run.model.rig)
 
     def keep(self, chosen: Int[Tensor, " kept"]) -> None:
         removed = torch.ones(len(self._population), dtype=torch.bool, device=chosen.device)

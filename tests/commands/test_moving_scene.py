@@ -19,6 +19,8 @@ from PIL import Image
 from plyfile import PlyData
 from viewer_page import control, viewer, viewport, wait_until
 
+from lpm_nerfstudio.export.command import Settings
+from lpm_nerfstudio.export.command import export as export_run
 from lpm_nerfstudio.plugin.methods import splatfacto_lpm, splatfacto_lpm_spacetime
 from lpm_nerfstudio.plugin.stored_run import StoredRun
 from measure_motion import moving_pixels, moving_scores
@@ -92,6 +94,16 @@ def test_a_sequence_follows_the_ball_and_is_scored_as_the_run_was(run, tmp_path)
 
     export(run, tmp_path / "ball.ply", "--frames", 3, "--no-score")
     assert sorted(path.name for path in tmp_path.iterdir()) == [f"ball_{frame:05}.ply" for frame in range(3)]
+
+
+def test_a_viewer_shows_nothing_that_a_rigs_near_plane_hid(run, tmp_path):
+    stored = StoredRun(run)
+    gaussians, camera = stored.gaussians, stored.held_out.views[0]
+    gaussians.means[0] = camera.centres + camera.rotations[2] * stored.model.near_plane / 2
+    gaussians.scales[0], gaussians.opacities[0] = stored.model.near_plane / 4, 0.9
+    trained = stored.scores(gaussians, by_host=True)["psnr"]
+    assert stored.scores(gaussians)["psnr"] < trained - 3
+    assert stored.scores(export_run(stored, tmp_path / "a.ply", Settings()).gaussians)["psnr"] > trained - 0.2
 
 
 def test_an_instant_between_frames_shrinks_without_the_capture(orphan, tmp_path):
