@@ -14,13 +14,12 @@ from torch import Tensor
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.matching.photographs import Photograph
 from lpm_nerfstudio.plugin.posed_images import PosedImages
-from lpm_nerfstudio.plugin.refit import Objective, Refit
+from lpm_nerfstudio.plugin.refit import FAINTEST_DRAWN, Objective, Refit
 from lpm_nerfstudio.plugin.stored_run import StoredRun
 from lpm_nerfstudio.render.rasterise import rasterise
 from lpm_nerfstudio.render.types import Gaussians
 from lpm_nerfstudio.subject import Box, find_subject, views_framing
 
-_FAINTEST_DRAWN = 1 / 255
 _INSTANTS = 5
 _FEWEST_VIEWS, _STEPS_PER_VIEW = 32, 50
 """Cleaning looks at a view for every so many steps of the run, which keeps it a small part of the run's time."""
@@ -29,6 +28,8 @@ _WRONG_COLOUR = 0.15
 _NEIGHBOURS = 5
 _HAZE_VIEWS, _SOLID = 12, 0.75
 _SOLIDIFYING_STEPS = 200
+_GROUND = 0.06
+"""How far above its level the ground reaches, as a share of the subject's size."""
 _SH_C0 = 0.28209479177387814
 
 
@@ -53,7 +54,7 @@ class Selection:
         return gaussians[self._inside(gaussians)]
 
     def _inside(self, gaussians: Gaussians) -> Bool[Tensor, " gaussians"]:
-        kept = gaussians.opacities >= _FAINTEST_DRAWN
+        kept = gaussians.opacities >= FAINTEST_DRAWN
         if self.box is not None:
             kept &= self.box.contains(gaussians.means)
             if self.is_subject:
@@ -62,7 +63,7 @@ class Selection:
 
     def gaussians(self, run: StoredRun) -> Gaussians:
         everything = run.gaussians
-        if not (everything.opacities >= _FAINTEST_DRAWN).any():
+        if not (everything.opacities >= FAINTEST_DRAWN).any():
             raise UserError(f"{run.folder} has no Gaussian that is opaque enough to draw. Train it for longer.")
         kept = self._inside(everything)
         if self.clean and kept.any():
@@ -77,7 +78,8 @@ class Selection:
             )
         if not self.is_subject or self.box is None:
             return everything[kept]
-        return _made_solid(_without_haze(everything[kept], run.training), run, max(self.box.size))
+        subject = _made_solid(_without_haze(everything[kept], run.training), run, max(self.box.size))
+        return _without_crumbs(subject, self.box)
 
 
 def subject_of(run: StoredRun) -> Box | None:
@@ -137,23 +139,31 @@ def _sticking_out(gaussians: Gaussians, box: Box) -> Bool[Tensor, " gaussians"]:
 
 
 def _ground(gaussians: Gaussians, box: Box) -> Bool[Tensor, " gaussians"]:
-    """What the subject stands on, except right under its base. Specks there would seem to hang in the air."""
+    """What the subject stands on, except right under its base."""
     if box.ground is None:
         return torch.zeros_like(gaussians.opacities, dtype=torch.bool)
-    size = max(box.size)
-    points, scales = gaussians.means.cpu() / size, gaussians.scales.amax(1).cpu() / size
-    heights = points[:, 2] - box.ground / size
-    base = points[(heights > 0.06) & (heights < 0.15) & (gaussians.opacities.cpu() > 0.2)]
-    is_ground = heights < 0.06
+    points = gaussians.means.cpu() / max(box.size)
+    heights = points[:, 2] - box.ground / max(box.size)
+    base = points[(heights > _GROUND) & (heights < 0.15) & (gaussians.opacities.cpu() > 0.2)]
+    is_ground = heights < _GROUND
     if len(base):
         # Under the base is where no direction reaches further than the base does, strays aside.
         angles = torch.arange(32) * math.tau / 32
         directions = torch.stack([angles.cos(), angles.sin()])
         reach = (base[:, :2] @ directions).quantile(0.995, dim=0)
-        is_under = is_ground & (points[:, :2] @ directions <= reach).all(1)
-        gaps = KDTree(points[is_under | ~is_ground]).query(points[is_under], [2 * _NEIGHBOURS])[0][:, 0]
-        is_ground[is_under] = torch.from_numpy(gaps) > 2 * scales[is_under].clamp(min=0.01)
+        is_ground &= (points[:, :2] @ directions > reach).any(1)
     return is_ground.to(gaussians.means.device)
+
+
+def _without_crumbs(gaussians: Gaussians, box: Box) -> Gaussians:
+    """What little is left of the ground under the base would seem to hang in the air."""
+    if box.ground is None or len(gaussians) < 100 * _NEIGHBOURS:
+        return gaussians
+    points, size = gaussians.means.cpu(), max(box.size)
+    is_low = points[:, 2] < box.ground + _GROUND * size
+    gaps = torch.from_numpy(KDTree(points).query(points[is_low], [2 * _NEIGHBOURS])[0][:, 0])
+    is_low[is_low.clone()] = gaps > 3 * gaussians.scales.cpu()[is_low].amax(1).clamp(min=size / 100)
+    return gaussians[~is_low.to(gaussians.means.device)]
 
 
 def _without_haze(gaussians: Gaussians, images: PosedImages) -> Gaussians:

@@ -25,6 +25,8 @@ from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.loss import Image, photometric_loss
 from lpm_nerfstudio.render.types import Gaussians
 
+FAINTEST_DRAWN = 1 / 255
+
 _RATES = {"means": 1.6e-4, "quats": 5e-3, "scales": 2e-2, "opacities": 5e-2, "base_colours": 1e-2, "harmonics": 1e-3}
 _LAST_RATE = 0.05
 """As a share of the first."""
@@ -106,14 +108,15 @@ def viewers_differ(run: StoredRun, gaussians: Gaussians, antialiased: bool = Fal
 
 def convert_for_viewers(run: StoredRun) -> None:
     """Gives the run's model plain Gaussians that look as its host's did, for `ns-export` to write."""
-    if not viewers_differ(run, run.gaussians):
+    gaussians = run.gaussians[run.gaussians.opacities >= FAINTEST_DRAWN]
+    if not viewers_differ(run, gaussians):
         return
-    refit, steps = Refit(run.gaussians, Objective.renderings(run, run.gaussians)), default_steps(run)
+    refit, steps = Refit(gaussians, Objective.renderings(run, gaussians)), default_steps(run)
     print(f"Converting the Gaussians to those that viewers draw, with a refit of {steps:,} steps.", flush=True)
     for step in shown(range(steps), "Refitting", steps):
         refit.step(step / steps)
     model, fitted = run.model, refit.gaussians
-    model.host, harmonics = Host(), torch.zeros_like(model.features_rest)
+    model.host, harmonics = Host(), fitted.means.new_zeros(len(fitted), *model.features_rest.shape[1:])
     harmonics[:, : fitted.harmonics.shape[1]] = fitted.harmonics
     colours = fitted.base_colours if model.config.sh_degree else SH2RGB(fitted.base_colours).logit(eps=1e-7)
     shapes = {"means": fitted.means, "quats": fitted.quats, "scales": fitted.log_scales}

@@ -107,6 +107,7 @@ def test_a_host_trains_resumes_evaluates_renders_exports_and_shows(host, trained
     in_a_viewer, by_the_host = map(float, re.findall(r"([\d.]+) dB", printed))
     assert in_a_viewer > by_the_host - 0.2
     theirs, ours = by_position(tmp_path / "splat.ply"), by_position(tmp_path / "our.ply")
+    ours = ours[ours["opacity"] >= -5.5373]  # ns-export also drops those that a refit has faded
     for name in "x", "opacity", "scale_0", "scale_2":
         np.testing.assert_allclose(ours[name], theirs[name], atol=1e-3, err_msg=name)
 
@@ -162,7 +163,7 @@ def test_the_mesh_lies_on_the_solids_in_the_captures_coordinates(trained, ns_lpm
     [
         (["--voxel-size", 1e-5, "--max-voxels", 10_000], "Raise --max-voxels"),
         (["--max-depth", 1e-3], "check --max-depth"),
-        (["--origin", 5e6, 0, 0], "Add --origin"),
+        (["--origin", 5e6, 0, 0], "Export with --origin"),
         (["--voxel-size", "nan"], "above 0"),
     ],
 )
