@@ -121,6 +121,7 @@ class GrowthRule(Strategy):
         """Gathers this step's statistics and, when a refinement is due, adds and culls Gaussians."""
         if step < self.refine_stop_iter:
             self._within_memory(self.add_statistics, population, info)
+            population.state["steps_gathered"] = population.state.get("steps_gathered", 0) + 1
         if self.refines_at(step):
             self._within_memory(self._grow_and_cull, population, step)
 
@@ -136,6 +137,7 @@ class GrowthRule(Strategy):
             for name in "grad2d", "count", "radii":
                 if population.state.get(name) is not None:
                     population.state[name].zero_()
+            population.state["steps_gathered"] = 0
             torch.cuda.empty_cache()
         if step % self.refine_every == 0:
             self._within_memory(remove_non_finite, population)
@@ -180,6 +182,10 @@ class GrowthRule(Strategy):
 
     def _grow_and_cull(self, population: Population, step: int) -> None:
         """What a rule does in a refinement."""
+
+    def _without_sky(self, population: Population, culled: Marked) -> Marked:
+        """The dome's Gaussians are huge, and some are never seen."""
+        return culled if self.dome is None else culled & ~self.dome.contains(population.params["means"])
 
     def _perturb(self, population: Population, step: int) -> None:
         """What a rule does outside its refinements, such as resetting opacities or adding noise."""

@@ -39,7 +39,7 @@ class SampledStrategy(GrowthRule):
     def _grow_and_cull(self, population: Population, step: int) -> None:
         remove_non_finite(population)
         state = population.state
-        state["idle"] = (state["grad2d"] == 0) * (state.get("idle", 0) + self.refine_every)
+        state["idle"] = (state["grad2d"] == 0) * (state.get("idle", 0) + state["steps_gathered"])
         add_offspring(population, self._offspring(population, step))
         population.replace(self._culled(population), [])
 
@@ -53,15 +53,14 @@ class SampledStrategy(GrowthRule):
         return split_lengthwise(population, highest(lots, (gradients > 0) & ~culled, min(wanted, allowed)))
 
     def _culled(self, population: Population) -> Marked:
-        culled = population.opacities < self.prune_opa
+        culled = torch.zeros_like(population.opacities, dtype=torch.bool)
         if self._steps_per_pass is not None:  # What no view has drawn for two passes would show only from elsewhere.
-            idle = population.state["idle"] > 2 * self._steps_per_pass
-            culled |= idle if self.dome is None else idle & ~self.dome.contains(population.params["means"])
+            culled |= population.state["idle"] > 2 * self._steps_per_pass
         if self.prune_scale3d is not None:
             culled |= population.sizes > self.prune_scale3d * population.state["scene_scale"]
         if self.prune_scale2d is not None:
             culled |= population.state["radii"] > self.prune_scale2d
-        return culled
+        return self._without_sky(population, culled) | (population.opacities < self.prune_opa)
 
     def _densify_in_zones(self, population: Population, chosen: Marked) -> Offspring:
         return split_lengthwise(population, chosen)

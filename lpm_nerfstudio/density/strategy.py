@@ -57,12 +57,13 @@ class ThresholdStrategy(GrowthRule, DefaultStrategy):
         return cloned_and_split(population, population.rows(indices(cloned)), indices(cloned), split)
 
     def _culled(self, population: Population, step: int) -> Marked:
-        culled = population.opacities < self.prune_opa
-        if step > self.reset_every:
-            culled |= population.sizes > self.prune_scale3d * population.state["scene_scale"]
-            if step < self.refine_scale2d_stop_iter:
-                culled |= population.state["radii"] > self.prune_scale2d
-        return culled
+        faint = population.opacities < self.prune_opa
+        if step <= self.reset_every:
+            return faint
+        large = population.sizes > self.prune_scale3d * population.state["scene_scale"]
+        if step < self.refine_scale2d_stop_iter:
+            large |= population.state["radii"] > self.prune_scale2d
+        return faint | self._without_sky(population, large)
 
     def _perturb(self, population: Population, step: int) -> None:
         if step % self.reset_every == 0 and step < self.refine_stop_iter:
