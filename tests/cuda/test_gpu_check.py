@@ -39,6 +39,12 @@ def test_it_trains_and_profiles_through_ns_train(packed_scene, tmp_path):
     assert profile["round"]["slowest"] and np.isfinite([profile["step_seconds"], profile["round_seconds"]]).all()
 
 
+def test_its_jobs_import_none_of_the_libraries_that_the_kit_leaves_behind():
+    absent = "import sys; sys.modules.update(dict.fromkeys(['pycolmap', 'av', 'pillow_heif', 'kornia', 'gsply']))"
+    command = [sys.executable, "-c", f"{absent}; import gpu_check.agreement, gpu_check.profiling"]
+    subprocess.run(command, cwd=kit.CHECKOUT / "scripts", check=True)
+
+
 def test_the_loss_is_timed_and_compared():
     job = time_loss("cpu", 40, 60)
     assert 0 < job["difference"] < 1e-4 and not job["beyond_tolerance"] and job["seconds"] * job["unfused_seconds"] > 0

@@ -1,19 +1,23 @@
 """Starts a run with more photographs from an earlier run's Gaussians."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
 from lpm_nerfstudio.density.seeding import has_points
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
-from lpm_nerfstudio.plugin.runs.additions import Extension
 from lpm_nerfstudio.plugin.runs.checkpoints import GAUSSIANS
 from lpm_nerfstudio.views import Views
+
+if TYPE_CHECKING:  # It imports pycolmap, which the GPU check does without.
+    from lpm_nerfstudio.plugin.runs.additions import Extension
 
 _BARE_BEYOND = 3  # standard deviations
 
 
-def warm_start(pipeline: LpmPipeline, state: dict[str, Tensor], extension: Extension) -> None:
+def warm_start(pipeline: LpmPipeline, state: dict[str, Tensor], extension: "Extension") -> None:
     """Gives the pipeline the earlier run's state, and keeps those of its own seeds that fill new places."""
     views, own = torch.tensor(extension.earlier_views), pipeline.state_dict()
     state = dict(state)
