@@ -96,7 +96,7 @@ def _without_strays(capture: Capture) -> Capture:
     """A camera far from the others, or with a very different lens, must show that it sees the same scene."""
     photographs, depth = capture.photographs, typical_depth(capture)
     centres = np.array([each.centre for each in photographs])
-    lenses = np.array([_lens_shape(each.lens) for each in photographs])
+    lenses = np.array([_lens_shape(each.lens) for each in photographs], float)
     lenses -= np.median(lenses, axis=0)
     lenses[[each.lens.is_panorama for each in photographs]] = 0
     zooms = np.exp(lenses[:, 0])
