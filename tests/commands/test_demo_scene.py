@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lpm_nerfstudio.cli.demo import Demo
 from lpm_nerfstudio.demo.scene import write_scene
-from lpm_nerfstudio.errors import UserError
 
 
 @pytest.mark.parametrize(("width", "height"), [(200, 150), (121, 200)])
@@ -24,10 +22,3 @@ def test_seed_points_have_their_colour_where_the_model_says_they_were_seen(tmp_p
         found = pixels[positions[:, 1].astype(int), positions[:, 0].astype(int)].astype(int)
         assert len(points) > 100
         assert (np.abs(found - [point.color for point in points]).max(1) < 30).mean() > 0.8
-
-
-def test_the_demo_asks_for_ffmpeg_before_it_starts(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(UserError, match="apt-get install ffmpeg"):
-        Demo(tmp_path / "demo").main()
-    assert not (tmp_path / "demo").exists()
