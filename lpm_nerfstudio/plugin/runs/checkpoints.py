@@ -107,7 +107,9 @@ def restore_training_state(
     device, optimizers = pipeline.device, make_optimizers()
     for name, optimizer in optimizers.optimizers.items():
         if name in checkpoint["optimizers"]:  # Only the moments: the settings are the config's.
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": checkpoint["optimizers"][name]})
+            # A parameter that is never stepped has an empty state, which torch 2.1 cannot load.
+            moments = {index: state for index, state in checkpoint["optimizers"][name].items() if state}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
     pipeline.model.strategy_state.update(mapped_tensors(checkpoint["strategy"], lambda values: values.to(device)))
     restore_random_state(checkpoint["random"], device)
     return optimizers
