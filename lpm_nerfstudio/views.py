@@ -91,3 +91,6 @@ class Tracks:
     views: Int[Tensor, " sightings"]
     points: Float[Tensor, "sightings 2"]
     """Where the point was seen, on the view's image plane, with lens distortion removed."""
+
+    def rows_by_view(self, view_count: int) -> tuple[Tensor, ...]:
+        return self.views.argsort(stable=True).split(self.views.bincount(minlength=view_count).tolist())

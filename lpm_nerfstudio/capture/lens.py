@@ -10,6 +10,13 @@ if TYPE_CHECKING:
     import pycolmap
 
 LensKind = Literal["auto", "perspective", "fisheye", "equirectangular"]
+_WITH_TWO_FOCAL_LENGTHS = {
+    "SIMPLE_PINHOLE": "PINHOLE",
+    "SIMPLE_RADIAL": "OPENCV",
+    "RADIAL": "OPENCV",
+    "SIMPLE_RADIAL_FISHEYE": "OPENCV_FISHEYE",
+    "RADIAL_FISHEYE": "OPENCV_FISHEYE",
+}
 
 
 @dataclass(frozen=True)
@@ -110,6 +117,26 @@ class Lens:
         if "sx1" in v:
             changes |= {"sx1": -v["sy1"], "sy1": v["sx1"]}
         return self._changed(self.height, self.width, **changes)
+
+    def zoomed(self, zoom: tuple[float, float], plane: np.ndarray) -> "Lens":
+        """The lens that takes points of the image plane, divided by `zoom`, to the pixels that this takes them to."""
+        from scipy.optimize import least_squares
+
+        if self.is_panorama or np.allclose(zoom, 1, rtol=0, atol=1e-5):
+            return self
+        values, pixels = self.values, self.camera.img_from_cam(np.column_stack([plane, np.ones(len(plane))]))
+        lens = replace(self, model=_WITH_TWO_FOCAL_LENGTHS.get(self.model, self.model))
+        lens = replace(lens, params=tuple(values.get(name, 0.0) for name in lens._names))
+        is_fisheye, rays = "FISHEYE" in self.model, np.column_stack([plane / zoom, np.ones(len(plane))])
+        free = [name for name in lens._names if name[0] != "c" and (values.get(name) or is_fisheye)]
+
+        def fitted(params: np.ndarray) -> Lens:
+            return lens._changed(*self.size, **dict(zip(free, params.tolist(), strict=True)))
+
+        def misses(params: np.ndarray) -> np.ndarray:
+            return (fitted(params).camera.img_from_cam(rays) - pixels).ravel()
+
+        return fitted(least_squares(misses, [lens.values[name] for name in free], x_scale="jac").x)
 
     def rays(self, pixels: np.ndarray) -> np.ndarray:
         """Unit directions in the camera's frame; NaN where the model has none."""

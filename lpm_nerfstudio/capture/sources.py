@@ -39,6 +39,13 @@ class Source:
         pinhole = UndistortedCamera(**plain["pinhole"] | {"turn": tuple(plain["pinhole"]["turn"])})
         return replace(Source(**plain), lens=lens, pinhole=pinhole, to_srgb=plain.get("to_srgb", False))
 
+    def lens_with(self, fx: float, fy: float) -> Lens:
+        """The lens, if the pinhole's focal lengths have turned out to be these."""
+        pinhole = self.pinhole
+        pixels = np.mgrid[0:1:9j, 0:1:9j].reshape(2, -1).T * pinhole.size
+        plane = (pixels - (pinhole.cx, pinhole.cy)) / (pinhole.fx, pinhole.fy)
+        return self.lens.zoomed((fx / pinhole.fx, fy / pinhole.fy), plane)
+
     def read_pixels(self, path: Path) -> np.ndarray:
         """Height × width × 3 or 4, in bytes."""
         image = read_image(path, upright=self.upright, to_srgb=self.to_srgb)

@@ -126,7 +126,7 @@ def _errors(views: Views, tracks: Tracks, pixels: Tensor) -> tuple[float, Float[
     seen = seers.to_camera(_triangulated(views, replace(tracks, points=seers.to_plane(pixels)))[0][tracks.point_ids])
     errors = (seers.to_pixels(seen[:, :2] / seen[:, 2:]) - pixels).norm(dim=-1)
     errors *= _reduction(seers)
-    by_view = (errors[rows] for rows in _rows_by_view(tracks, len(views)))
+    by_view = (errors[rows] for rows in tracks.rows_by_view(len(views)))
     medians = [float(each.median()) if len(each) >= _FEWEST_SIGHTINGS else 0.0 for each in by_view]
     return float(errors.median()), torch.tensor(medians)
 
@@ -172,7 +172,7 @@ def _colmap_model(views: Views, tracks: Tracks, pixels: Tensor) -> "pycolmap.Rec
         model.add_camera_with_trivial_rig(camera)
     points = _triangulated(views, replace(tracks, points=views[tracks.views].to_plane(pixels)))[0]
     sightings = [pycolmap.Track() for _ in points]
-    for view, rows in enumerate(_rows_by_view(tracks, len(views))):
+    for view, rows in enumerate(tracks.rows_by_view(len(views))):
         image = pycolmap.Image(str(view), pixels[rows].double().numpy(), lens_ids[view], view)
         model.add_image_with_trivial_frame(image, pycolmap.Rigid3d(views.world_to_camera[view, :3].double().numpy()))
         for keypoint, point in enumerate(tracks.point_ids[rows].tolist()):
@@ -180,10 +180,6 @@ def _colmap_model(views: Views, tracks: Tracks, pixels: Tensor) -> "pycolmap.Rec
     for point, track in zip(points.double().numpy(), sightings, strict=True):
         model.add_point3D(point, track)
     return model
-
-
-def _rows_by_view(tracks: Tracks, view_count: int) -> tuple[Tensor, ...]:
-    return tracks.views.argsort(stable=True).split(tracks.views.bincount(minlength=view_count).tolist())
 
 
 def _with(views: Views, rotations: Tensor, centres: Tensor, focal_lengths: Tensor) -> Views:

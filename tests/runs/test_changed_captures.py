@@ -14,6 +14,9 @@ import torch
 from PIL import Image
 from run_commands import checkpoints, evaluate, folder_of, new_run, resume, run, summary_of
 
+from lpm_nerfstudio.capture.lens import Lens
+from lpm_nerfstudio.capture.sources import Source
+from lpm_nerfstudio.capture.undistortion import undistorted_cameras
 from lpm_nerfstudio.plugin.runs.files import read_settings
 
 
@@ -130,6 +133,40 @@ def test_photographs_without_poses_are_placed_and_can_be_added_twice(run_and_spa
     assert scenes.centre_error(centres, [taken[i].pose[:3, 3] for i in (1, 2, 4, 5, 6, 8, 9, 3, 7)]) < 0.01
     assert list(poses_of(twice, "test")) == ["000.png", "010.png"]
     evaluate(twice, tmp_path / "scores.json").succeeded()
+
+
+def test_a_branch_keeps_the_focal_lengths_that_the_run_adjusted(run_and_spares, tmp_path):
+    earlier, taken = shutil.copytree(run_and_spares[0], tmp_path / "run"), run_and_spares[1]
+    # The run as it would be stored had the capture's focal length been 5% short, and then adjusted.
+    views = stored(earlier)
+    for source in (*views["train"]["metadata"]["sources"], *views["test"]["metadata"]["sources"]):
+        source["lens"]["params"] = (180.0, 180.0, *source["lens"]["params"][2:])
+        source["pinhole"] |= {"fx": 180.0, "fy": 180.0}
+    torch.save(views, earlier / "cameras.pt")
+    _, folder = branch(earlier, scenes.save_images(tmp_path / "more", [taken[3]]), tmp_path)
+    for split in "train", "test":
+        assert stored(folder)[split]["cameras"]["fx"].flatten().tolist()[:7] == pytest.approx(
+            views[split]["cameras"]["fx"].flatten().tolist(), rel=1e-4
+        )
+
+
+@pytest.mark.parametrize(
+    "lens",
+    [
+        Lens("SIMPLE_PINHOLE", 800, 600, (700, 400, 300)),
+        Lens("SIMPLE_RADIAL", 800, 600, (700, 400, 300, -0.1)),
+        Lens("FULL_OPENCV", 800, 600, (700, 690, 410, 290, -0.1, 0.02, 1e-3, -1e-3, 0, 0, 0, 0)),
+        Lens("OPENCV_FISHEYE", 800, 600, (300, 300, 400, 300, 0, 0, 0, 0)),
+    ],
+    ids=lambda lens: lens.model,
+)
+def test_an_adjusted_lens_shows_at_each_pixel_what_the_adjusted_pinhole_did(lens):
+    (pinhole,), zoom = undistorted_cameras(lens.reduced(2)), np.array([1.05, 1.04, 1])
+    adjusted = Source(lens, pinhole, 2).lens_with(*zoom[:2] * (pinhole.fx, pinhole.fy))
+    rays = lens.rays(np.random.default_rng(0).uniform((0, 0), lens.size, (500, 2)))
+    rays = rays[pinhole.sees(rays)]
+    misses = adjusted.camera.img_from_cam(rays / zoom) - lens.camera.img_from_cam(rays)
+    assert np.abs(misses).max() < (1 if "FISHEYE" in lens.model else 0.2)
 
 
 def test_photographs_of_another_place_are_refused(run_and_spares, tmp_path):

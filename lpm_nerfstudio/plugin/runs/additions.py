@@ -138,17 +138,19 @@ def _capture_of(training: PinholeDataset, held_out: PinholeDataset, downscale_fa
     """A run's views as photographs again, in the run's coordinates."""
     photographs: dict[Path, Photograph] = {}
     for side, dataset in ("train", training), ("test", held_out):
-        metadata, tracks = dataset.metadata, dataset.metadata.get("tracks")
+        metadata, cameras = dataset.metadata, dataset._dataparser_outputs.cameras
+        tracks = metadata.get("tracks") if side == "train" else None
+        sightings = [] if tracks is None else tracks.rows_by_view(len(dataset))
         dataset.image_filenames[:] = with_frames_restored(dataset.image_filenames, metadata)
         videos = videos_of(metadata, len(dataset))
-        poses = dataset._dataparser_outputs.cameras.camera_to_worlds.double().numpy() @ OPENCV_TO_OPENGL
+        poses = cameras.camera_to_worlds.double().numpy() @ OPENCV_TO_OPENGL
         for view, (path, source) in enumerate(zip(dataset.image_filenames, dataset.sources, strict=True)):
             pose, turn = np.vstack([poses[view], (0, 0, 0, 1)]), source.pinhole.rotation
             pose[:3, :3] = pose[:3, :3] @ turn.T
             first = Photograph(
                 path.as_posix(),
                 path,
-                source.lens,
+                source.lens_with(float(cameras.fx[view]), float(cameras.fy[view])),  # as the run adjusted them
                 pose,
                 source.upright,
                 reduced_by=max(1, (downscale_factor or 1) // source.reduction),
@@ -158,9 +160,9 @@ def _capture_of(training: PinholeDataset, held_out: PinholeDataset, downscale_fa
             )
             photograph = photographs.get(path, first)
             photographs[path] = replace(photograph, splits=photograph.splits | {side})
-            if tracks is not None and side == "train":
-                seen = tracks.views == view
-                rays = np.column_stack([tracks.points[seen].numpy(), np.ones(int(seen.sum()))]) @ turn.T
+            if tracks is not None:
+                seen = sightings[view]
+                rays = np.column_stack([tracks.points[seen].numpy(), np.ones(len(seen))]) @ turn.T
                 photographs[path] = photographs[path].also_seeing(tracks.point_ids[seen].numpy(), rays)
     capture = Capture(Path(), "run", list(photographs.values()))
     if "tracks" not in training.metadata:
