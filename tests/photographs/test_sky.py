@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from run_commands import assert_same_training, checkpoints, folder_of, new_run, resume, run
+from run_commands import assert_same_training, checkpoints, folder_of, latest, new_run, resume, run
 from scipy.ndimage import binary_erosion
 
 from lpm_nerfstudio.matching.stereo import pixel_rays
@@ -56,15 +56,20 @@ def test_ceilings_walls_and_masked_skies_are_not():
     assert found_in(BLUE, mask=torch.from_numpy(~picture(street(SIDE)[0], BLUE)[1])) is None
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    capture, output, views, frames = *map(tmp_path_factory.mktemp, ("street", "run")), street(96), []
+def save_capture(capture, views):
+    frames = []
     for index in range(len(views)):
         Image.fromarray(picture(views[index], BLUE)[0].numpy()).save(capture / f"{index}.png")
         pose = views.world_to_camera[index].inverse() * torch.tensor([1, -1, -1, 1])
         frames.append({"file_path": f"{index}.png", "transform_matrix": pose.tolist()})
     lens = {"fl_x": 96, "fl_y": 96, "cx": 48, "cy": 48, "w": 96, "h": 96}
     (capture / "transforms.json").write_text(json.dumps(lens | {"frames": frames}))
+    return capture
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    capture, output = save_capture(tmp_path_factory.mktemp("street"), street(96)), tmp_path_factory.mktemp("run")
     flags = "--steps-per-save", 45, "--save-only-latest-checkpoint", False, "--pipeline.model.max-gs-num", 4000
     assert "Found sky in 8 training views" in run(*new_run(capture, output, *flags)).succeeded().output
     return folder_of(output)
@@ -75,6 +80,20 @@ def test_a_run_with_a_sky_resumes_exactly(trained, tmp_path):
     checkpoints(folder)[-1].unlink()
     resume(folder).succeeded()
     assert_same_training(folder, trained)
+
+
+def test_a_branch_with_more_photographs_has_one_dome(trained, tmp_path_factory, tmp_path):
+    further = street(96)[[0, 4, 8]]
+    further.world_to_camera[:, 2, 3] += 3
+    more = save_capture(tmp_path_factory.mktemp("more"), street(96) + further)
+    place = "--output-dir", tmp_path, "--experiment-name", "scene", "--timestamp", "run"
+    assert "Found sky" in resume(trained, "--data", more, *place, "--max-num-iterations", 10).succeeded().output
+    before, after = (latest(folder)["pipeline"] for folder in (trained, folder_of(tmp_path)))
+    sphere = after["_model.dome.sphere"]
+    assert sphere[3] > 1.05 * before["_model.dome.sphere"][3]
+    radii = (after["_model.gauss_params.means"] - sphere[:3]).norm(dim=-1) / sphere[3]
+    assert (radii > 1).sum() == 400 and set(radii[radii > 1].mul(10).round().tolist()) == {11, 13}
+    assert (radii > 0.5).sum() < 500  # The earlier dome would lie between.
 
 
 def test_the_sky_is_far_away_and_the_wall_keeps_its_depth(trained):
