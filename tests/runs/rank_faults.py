@@ -47,9 +47,8 @@ def keep_diary(folder):
             moments = [
                 each for one in self.optimizers.values() for state in one.state.values() for each in state.values()
             ]
-            digest = hashlib.sha256(
-                b"".join(each.detach().numpy().tobytes() for each in [*self.parameters(), *moments])
-            )
+            tensors = [*self.parameters(), *moments, torch.tensor([self.scene_depth, self.dome.exists])]
+            digest = hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in tensors))
             line = {"step": self.step, "view": batch["image_idx"], "count": self.num_points, "pid": os.getpid()}
             with (folder / f"rank-{rank()}.jsonl").open("a") as file:
                 print(json.dumps(line | {"digest": digest.hexdigest()}), file=file)

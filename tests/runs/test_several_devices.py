@@ -148,6 +148,11 @@ def test_a_checkpoint_resumes_on_any_number_of_devices(pair, tmp_path):
     checkpoints(folder)[-1].unlink()
     alone = resume(folder, "--machine.num-devices", 1, before=faults.at_step(18, faults.receive, signal.SIGTERM))
     assert "on the CPU" in alone.output and latest(folder)["step"] == 18
+    # What a checkpoint holds need not be what the ranks find in the capture.
+    checkpoint = latest(folder)
+    checkpoint["pipeline"]["_model._extra_state"] *= 1.1
+    checkpoint["pipeline"]["_model.dome.sphere"][3] = 100
+    torch.save(checkpoint, checkpoints(folder)[-1])
     resume(folder, *TWO, before=forked(partial(ranks.keep_diary, tmp_path))).succeeded()
     assert_replicas_agree(tmp_path, range(19, STEPS))
     assert summary_of(folder)["psnr"] == pytest.approx(summary_of(folder_of(pair))["psnr"], abs=1)

@@ -19,6 +19,8 @@ class _Copy(TypedDict):
     parameters: dict[str, Tensor]
     moments: dict[str, dict[int, dict[str, Tensor]]]
     strategy: State
+    scene_depth: float
+    has_dome: bool
 
 
 class Replica:
@@ -63,6 +65,8 @@ class Replica:
             "parameters": {name: values.detach() for name, values in self._model.named_parameters()},
             "moments": {name: optimizer.state_dict()["state"] for name, optimizer in self._optimizers.items()},
             "strategy": self._model.strategy_state | {"error_maps": []},
+            "scene_depth": self._model.scene_depth,
+            "has_dome": self._model.dome.exists,
         }
 
     def _adopt(self, state: _Copy) -> None:
@@ -78,6 +82,7 @@ class Replica:
             optimizer.state.update({parameters[index]: each for index, each in state["moments"][name].items()})
         model.strategy_state.clear()
         model.strategy_state.update(state["strategy"])
+        model.scene_depth, model.dome.exists = state["scene_depth"], state["has_dome"]  # A checkpoint has its own.
 
 
 def _without_values(values: Tensor) -> Tensor:
