@@ -19,6 +19,7 @@ from nerfstudio.data.dataparsers.nerfstudio_dataparser import NerfstudioDataPars
 from nerfstudio.engine.trainer import TrainerConfig
 from nerfstudio.pipelines.base_pipeline import VanillaPipelineConfig
 
+from lpm_nerfstudio import schedule
 from lpm_nerfstudio.errors import UserError, exit_on_user_error
 from lpm_nerfstudio.health import choose_device
 from lpm_nerfstudio.matching.config import MatchingConfig
@@ -258,7 +259,19 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
             self.pipeline.datamanager.train_cameras_sampling_seed = self.machine.seed
         if self.origin is not None:
             self._choose_folder(self.origin)
+        if self.max_minutes is not None and self.longest_run is None:
+            self._guess_length(self.max_minutes)
         self._is_resolved = True
+
+    def _guess_length(self, minutes: float) -> None:
+        """Matching comes before any step can be timed, and takes time in proportion to the length that is planned."""
+        from lpm_nerfstudio.plugin.runs.forecast import first_guess
+
+        origin, steps_done = self.origin, 0
+        if origin and origin.checkpoint and not (origin.is_splatfacto or self.pipeline.datamanager.extension):
+            steps_done, minutes = origin.checkpoint["step"] + 1, minutes - origin.checkpoint["train_seconds"] / 60
+        self.longest_run = self.max_num_iterations or schedule.FULL_RUN
+        self.fit_schedules(min(steps_done + first_guess(minutes), self.longest_run))
 
     def fit_schedules(self, run_length: int) -> None:
         """Sets the run's length, and the settings that follow from it unless the user gave them. It can be repeated."""

@@ -32,7 +32,7 @@ from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
 from lpm_nerfstudio.plugin.runs.checkpoints import Checkpoint, restore_training_state, training_state
 from lpm_nerfstudio.plugin.runs.console import deferred_signals, stop
 from lpm_nerfstudio.plugin.runs.folder import RunFolder
-from lpm_nerfstudio.plugin.runs.forecast import Deadline, Forecast, first_guess
+from lpm_nerfstudio.plugin.runs.forecast import Deadline, Forecast
 from lpm_nerfstudio.plugin.runs.origin import Origin
 from lpm_nerfstudio.plugin.runs.progress import Progress, summarise
 from lpm_nerfstudio.plugin.runs.step import DivergenceCheck, Outcome
@@ -91,12 +91,7 @@ class LpmTrainer(Trainer):
         config = self.config
         origin, config.origin = config.origin, None  # The checkpoint's memory goes when this returns.
         checkpoint = origin.checkpoint if origin and self.ranks.is_first else None  # The first sends it to the others.
-        follows_capture = config.max_num_iterations is None and config.max_minutes is None
-        if config.max_minutes is not None and config.longest_run is None:
-            config.longest_run = config.max_num_iterations or schedule.FULL_RUN
-            if origin is None:  # Matching takes time in proportion to the length that is first planned.
-                config.fit_schedules(min(first_guess(config.max_minutes), config.longest_run))
-        if config.max_num_iterations is None:
+        if follows_capture := config.max_num_iterations is None:
             config.fit_schedules(schedule.FULL_RUN)  # The model is built before the views are known.
         self.pipeline = self.ranks.make_pipeline(self.device, test_mode)
         datamanager, model = self.pipeline.datamanager, self.pipeline.model

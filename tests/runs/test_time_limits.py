@@ -10,6 +10,7 @@ import pytest
 import run_faults as faults
 from run_commands import folder_of, latest, metrics_of, resume, run, summary_of
 
+from lpm_nerfstudio.density import lpm
 from lpm_nerfstudio.plugin import run_config
 from lpm_nerfstudio.plugin.model import LpmModel
 from lpm_nerfstudio.plugin.runs.files import read_settings
@@ -65,6 +66,19 @@ def test_a_timed_run_ends_on_time_and_annealed_even_if_it_was_stopped(capture, t
 
     assert seconds_in_all(folder, "--max-minutes", 1.5, cwd=tmp_path, before=clock) == pytest.approx(90, rel=0.1)
     assert summary_of(folder) == summary
+
+
+def announce_dense_views():
+    def match_densely(views, photographs, sparse, most_views):
+        print(f"Up to {most_views} views are matched densely")
+        return [], None
+
+    lpm.match_densely = match_densely
+
+
+def test_a_limit_that_is_given_on_resuming_also_bounds_the_matching(copied, tmp_path):
+    result = resume(copied, "--max-minutes", 1e-6, cwd=tmp_path, before=announce_dense_views)
+    assert "Up to 24 views are matched densely" in result.succeeded().output
 
 
 @pytest.mark.parametrize(("minutes", "steps"), [(1000, 30), (1e-6, 10)])
