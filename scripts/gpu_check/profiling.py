@@ -64,7 +64,7 @@ def profile_size(command: list[str], scene: str, source: str, gaussians: int, in
         "pixels": trainer.pipeline.datamanager.get_train_rays_per_batch(),
         "peak_bytes": summary["peak_bytes"],
         "step_seconds": fmean(end - start for start, end in pairwise(ordinary)),
-        "round_seconds": rounds[1] + sum(maps[len(maps) // 3 : 2 * len(maps) // 3]),
+        "round_seconds": sum(rounds[1:2]) + sum(maps[len(maps) // 3 : 2 * len(maps) // 3]),
         "last_round": model.strategy_state["last_round"],
         "step": _digest(of_steps, _PROFILED_STEPS),
         "round": _digest(of_round, 1),
