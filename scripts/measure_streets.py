@@ -1,6 +1,7 @@
 """Prints the table of long captures in docs/results.md: python scripts/measure_streets.py OUTPUT_DIR"""
 
 import argparse
+import os
 from pathlib import Path
 
 from lpm_nerfstudio.bench.results import table
@@ -16,12 +17,11 @@ def main() -> None:
     options, rows = parser.parse_args(), []
     for count in options.photographs:
         folder = options.output_dir / str(count)
-        run = Training(
-            "splatfacto-lpm", write_street(folder / "scene", count), folder, options.steps_each * count
-        ).run()
-        costs = [f"{run['setup_seconds'] + run['train_seconds']:.0f}", f"{run['peak_bytes'] / 2**20:,.0f}"]
+        scene, before = write_street(folder / "scene", count), sum(os.times()[2:4])
+        run = Training("splatfacto-lpm", scene, folder, options.steps_each * count).run()
+        costs = [f"{sum(os.times()[2:4]) - before:.0f}", f"{run['peak_bytes'] / 2**20:,.0f}"]
         rows.append([f"{count:,}", f"{run['psnr']:.2f}", f"{run['gaussians']:,}", *costs])
-    print(table(["photographs", "PSNR", "Gaussians", "seconds", "peak MiB"], rows))
+    print(table(["photographs", "PSNR", "Gaussians", "CPU seconds", "peak MiB"], rows))
 
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ from lpm_nerfstudio.density.seeding import has_points, initial_gaussians, surfac
 from lpm_nerfstudio.density.statistics import contributions, forget_contributions
 from lpm_nerfstudio.hosts.host import Host, Rows
 from lpm_nerfstudio.matching.dense import SurfacePoints, match_densely
+from lpm_nerfstudio.matching.images import ImageReader
 from lpm_nerfstudio.matching.instants import groups_to_match
 from lpm_nerfstudio.matching.match import merged
-from lpm_nerfstudio.matching.photographs import Photographs
 from lpm_nerfstudio.matching.points import matched_points
 from lpm_nerfstudio.views import Matches, Views
 from lpm_nerfstudio.zones.anchors import Anchors
@@ -69,12 +69,12 @@ class Lpm:
     matches: Matches
     config: LpmConfig = field(default_factory=LpmConfig)
     host: Host = field(default_factory=Host)
-    photographs: InitVar[Photographs | None] = None
+    photographs: InitVar[ImageReader | None] = None
     """Needed for dense matches."""
     is_paused: bool = False
     last_round: Round | None = None
 
-    def __post_init__(self, photographs: Photographs | None) -> None:
+    def __post_init__(self, photographs: ImageReader | None) -> None:
         self._surface: SurfacePoints | None = None
         if self.config.dense_views and photographs is not None and self.views.times is None:
             dense, self._surface = match_densely(self.views, photographs, self.matches, self.config.dense_views)

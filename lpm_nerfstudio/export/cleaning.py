@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.matching.photographs import Photograph
+from lpm_nerfstudio.matching.images import MaskedImage
 from lpm_nerfstudio.plugin.posed_images import PosedImages
 from lpm_nerfstudio.plugin.refit import FAINTEST_DRAWN, Objective, Refit
 from lpm_nerfstudio.plugin.stored_run import StoredRun
@@ -187,7 +187,7 @@ def _made_solid(gaussians: Gaussians, run: StoredRun, size: float) -> Gaussians:
     cameras = run.training.sample(_FEWEST_VIEWS)
 
     @cache
-    def cut_out(index: int) -> Photograph:
+    def cut_out(index: int) -> MaskedImage:
         alone, whole = (cameras.draw(shown, index, with_depth=True) for shown in (gaussians, run.gaussians))
         assert alone.depth is not None and whole.depth is not None
         pixels = torch.cat([whole.colour, ((alone.alpha - 0.3) / 0.4).clamp(0, 1)], dim=-1)

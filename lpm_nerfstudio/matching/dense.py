@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lpm_nerfstudio.matching.geometry import LEAST_PARALLAX, triangulated_depths
-from lpm_nerfstudio.matching.photographs import Photographs
+from lpm_nerfstudio.matching.images import ImageReader
 from lpm_nerfstudio.matching.planes import with_planes
 from lpm_nerfstudio.matching.stereo import DepthMap, Thumbnail, blurred, depth_map, pixel_rays, thumbnail
 from lpm_nerfstudio.render.threads import most_threads
@@ -42,7 +42,7 @@ class SurfacePoints:
 
 
 def match_densely(
-    views: Views, photographs: Photographs, sparse: Matches, most_views: int
+    views: Views, photographs: ImageReader, sparse: Matches, most_views: int
 ) -> tuple[list[Matches], SurfacePoints | None]:
     """The matches of each of up to `most_views` views, spread over the capture, and the surface that they show."""
     if not len(sparse) or int(views.sizes.min()) < _SMALLEST_SIDE:

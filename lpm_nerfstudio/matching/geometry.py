@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from lpm_nerfstudio.matching.photographs import LONGEST_SIDE
+from lpm_nerfstudio.matching.images import LONGEST_SIDE
 from lpm_nerfstudio.views import Matches, Views
 
 EPIPOLAR_TOLERANCE = 2.0

@@ -11,8 +11,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lpm_nerfstudio.errors import UserError
+from lpm_nerfstudio.matching.images import MaskedImage, reduced
 from lpm_nerfstudio.matching.matcher import Features
-from lpm_nerfstudio.matching.photographs import Photograph, reduced
 
 KEYPOINTS = 2048
 DETECTION_THRESHOLD = 0.05
@@ -32,7 +32,7 @@ class LightGlueMatcher:
         self._extractor, self._matcher = (network.to(device) for network in load_networks())
 
     @torch.no_grad()
-    def describe(self, view: int, photograph: Photograph) -> Features:
+    def describe(self, view: int, photograph: MaskedImage) -> Features:
         image = reduced(photograph, self._device)
         size = torch.tensor(image.shape[:0:-1])
         if DETECTOR == "aliked":

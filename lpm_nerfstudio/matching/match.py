@@ -11,10 +11,10 @@ from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.matching.config import MatcherName, MatchingConfig
 from lpm_nerfstudio.matching.depths import scene_depths
 from lpm_nerfstudio.matching.geometry import confirmed
+from lpm_nerfstudio.matching.images import ImageReader
 from lpm_nerfstudio.matching.instants import groups_to_match
 from lpm_nerfstudio.matching.matcher import Matcher, pair_matcher
 from lpm_nerfstudio.matching.neighbours import neighbour_pairs
-from lpm_nerfstudio.matching.photographs import Photographs
 from lpm_nerfstudio.matching.stored import stored_matches
 from lpm_nerfstudio.matching.tracks import TrackMatcher
 from lpm_nerfstudio.views import Matches, Tracks, Views
@@ -35,7 +35,7 @@ def choose_matcher(config: MatchingConfig, *, has_tracks: bool) -> tuple[Matcher
 
 def match_views(
     views: Views,
-    photograph: Photographs,
+    photograph: ImageReader,
     config: MatchingConfig,
     *,
     tracks: Tracks | None,
@@ -78,7 +78,7 @@ def _matcher_of_images(name: MatcherName, device: torch.device | str) -> Matcher
     return SiftMatcher()
 
 
-def _inputs(views: Views, photograph: Photographs, seed_points: Tensor | None) -> Iterator[Tensor | None]:
+def _inputs(views: Views, photograph: ImageReader, seed_points: Tensor | None) -> Iterator[Tensor | None]:
     yield from (views.world_to_camera, views.intrinsics, views.sizes, seed_points)
     if views.times is not None:
         yield views.times
@@ -89,7 +89,7 @@ def _inputs(views: Views, photograph: Photographs, seed_points: Tensor | None) -
 def _match_neighbours(
     matcher: Matcher,
     views: Views,
-    photograph: Photographs,
+    photograph: ImageReader,
     seed_points: Tensor | None,
     neighbours: int,
     part: tuple[int, int],

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from lpm_nerfstudio.matching.geometry import agree_with_poses
-from lpm_nerfstudio.matching.photographs import Photograph, Photographs, shows
+from lpm_nerfstudio.matching.images import ImageReader, MaskedImage, shows
 from lpm_nerfstudio.views import Views
 
 FEWEST_MATCHES = 8
@@ -30,7 +30,7 @@ class Features:
 
 
 class Matcher(Protocol):
-    def describe(self, view: int, photograph: Photograph) -> Features: ...
+    def describe(self, view: int, photograph: MaskedImage) -> Features: ...
 
     def pair(self, first: Features, second: Features) -> Int[Tensor, "matches 2"]:
         """Indices of keypoints that look alike, on the CPU. Each side has at least `FEWEST_MATCHES` keypoints."""
@@ -41,14 +41,14 @@ PairMatcher = Callable[[int, int], Float[Tensor, "matches 2 2"]]
 """From two views to their matches that agree with the poses, as points on the two image planes."""
 
 
-def usable_features(matcher: Matcher, view: int, photograph: Photograph) -> Features:
+def usable_features(matcher: Matcher, view: int, photograph: MaskedImage) -> Features:
     """Without those on masked or transparent pixels."""
     features = matcher.describe(view, photograph)
     kept = shows(photograph, features.fractions)
     return Features(features.fractions[kept], features.descriptors[kept], features.size)
 
 
-def pair_matcher(matcher: Matcher, views: Views, photographs: Photographs) -> PairMatcher:
+def pair_matcher(matcher: Matcher, views: Views, photographs: ImageReader) -> PairMatcher:
     @lru_cache(VIEWS_IN_MEMORY)
     def features_of(view: int) -> Features:
         return usable_features(matcher, view, photographs(view))

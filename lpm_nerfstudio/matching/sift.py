@@ -10,8 +10,8 @@ import torch
 from jaxtyping import Float, Int, UInt8
 from torch import Tensor
 
+from lpm_nerfstudio.matching.images import MaskedImage, reduced
 from lpm_nerfstudio.matching.matcher import Features
-from lpm_nerfstudio.matching.photographs import Photograph, reduced
 
 KEYPOINTS = 3000
 CONTRAST_THRESHOLD = 0.01
@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 256
 
 
 class SiftMatcher:
-    def describe(self, view: int, photograph: Photograph) -> Features:
+    def describe(self, view: int, photograph: MaskedImage) -> Features:
         grey = (255 * reduced(photograph).mean(0)).round().byte().numpy()
         return sift_features(grey, KEYPOINTS)
 

@@ -5,8 +5,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from lpm_nerfstudio.matching.images import MaskedImage
 from lpm_nerfstudio.matching.matcher import Features
-from lpm_nerfstudio.matching.photographs import Photograph
 from lpm_nerfstudio.views import Tracks, Views
 
 
@@ -19,7 +19,7 @@ class TrackMatcher:
         counts = self._tracks.views.bincount(minlength=len(views))
         self._sightings = self._tracks.views.argsort(stable=True).split(counts.tolist())
 
-    def describe(self, view: int, photograph: Photograph) -> Features:
+    def describe(self, view: int, photograph: MaskedImage) -> Features:
         sightings, camera = self._sightings[view], self._views[view]
         fractions = camera.to_pixels(self._tracks.points[sightings]) / camera.sizes
         return Features(fractions, self._tracks.point_ids[sightings], camera.sizes)

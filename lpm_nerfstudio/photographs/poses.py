@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lpm_nerfstudio.matching.geometry import LEAST_PARALLAX
-from lpm_nerfstudio.matching.photographs import LONGEST_SIDE
+from lpm_nerfstudio.matching.images import LONGEST_SIDE
 from lpm_nerfstudio.photographs.prediction import predicted
 from lpm_nerfstudio.views import Tracks, Views
 

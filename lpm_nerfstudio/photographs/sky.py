@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float
 from scipy import ndimage
 from torch import Tensor
 
+from lpm_nerfstudio.matching.images import ImageReader, MaskedImage
 from lpm_nerfstudio.matching.neighbours import in_frame
-from lpm_nerfstudio.matching.photographs import Photograph, Photographs
 from lpm_nerfstudio.matching.stereo import pixel_rays
 from lpm_nerfstudio.views import Views
 
@@ -36,7 +36,7 @@ class Sky:
     colours: Float[Tensor, "samples 3"]
 
 
-def find_sky(views: Views, photographs: Photographs, points: Float[Tensor, "points 3"]) -> Sky | None:
+def find_sky(views: Views, photographs: ImageReader, points: Float[Tensor, "points 3"]) -> Sky | None:
     """None unless enough views show one. Up is +z. `points` are the scene's sparse ones."""
     views, points = views.to("cpu"), points[:: len(points) // _MOST_POINTS + 1].float().cpu()
     intrinsics = torch.cat([views.intrinsics[:, :2] * (SIDE / views.sizes[..., None]), views.intrinsics[:, 2:]], dim=1)
@@ -60,7 +60,7 @@ def _looking_up(views: Views) -> Bool[Tensor, " views"]:
     return (each.directions(each.to_plane(corners))[..., 2] > 0).any(1)
 
 
-def _square(photograph: Photograph) -> tuple[np.ndarray, np.ndarray]:
+def _square(photograph: MaskedImage) -> tuple[np.ndarray, np.ndarray]:
     """The colours, and where they are neither masked nor transparent."""
 
     def shrunk(values: Tensor) -> np.ndarray:

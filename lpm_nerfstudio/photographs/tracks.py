@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from lpm_nerfstudio.matching.depths import scene_depths
+from lpm_nerfstudio.matching.images import ImageReader
 from lpm_nerfstudio.matching.match import joined
 from lpm_nerfstudio.matching.matcher import VIEWS_IN_MEMORY, Features, usable_features
 from lpm_nerfstudio.matching.neighbours import neighbour_pairs
-from lpm_nerfstudio.matching.photographs import Photographs
 from lpm_nerfstudio.matching.sift import SiftMatcher
 from lpm_nerfstudio.matching.stored import stored_matches
 from lpm_nerfstudio.views import Matches, Tracks, Views
@@ -30,7 +30,7 @@ _SUSPECT = 2.0
 """A pair whose matches lie this many times further from its poses' epipolar lines than from the best ones."""
 
 
-def find_tracks(views: Views, photograph: Photographs, seed_points: Float[Tensor, "points 3"] | None) -> Tracks | None:
+def find_tracks(views: Views, photograph: ImageReader, seed_points: Float[Tensor, "points 3"] | None) -> Tracks | None:
     """None if a few pairs of views, spread over the capture, all agree with their poses."""
 
     def inputs() -> Iterator[Tensor | None]:
@@ -42,7 +42,7 @@ def find_tracks(views: Views, photograph: Photographs, seed_points: Float[Tensor
     return _chained(matches) if len(matches) else None
 
 
-def _match_if_suspect(views: Views, photograph: Photographs, seed_points: Tensor | None) -> Matches:
+def _match_if_suspect(views: Views, photograph: ImageReader, seed_points: Tensor | None) -> Matches:
     matcher = SiftMatcher()
 
     @lru_cache(VIEWS_IN_MEMORY)

@@ -10,8 +10,8 @@ import torch
 from nerfstudio.cameras.cameras import Cameras
 
 from lpm_nerfstudio.errors import UserError
+from lpm_nerfstudio.matching.images import MaskedImage
 from lpm_nerfstudio.matching.match import choose_matcher, match_views
-from lpm_nerfstudio.matching.photographs import Photograph
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
 from lpm_nerfstudio.plugin.compat import without_file_cache
 from lpm_nerfstudio.plugin.dataset import PinholeDataset
@@ -84,7 +84,7 @@ class LpmDatamanager(PhotographDatamanager):
         print(f"{len(matches):,} matches between {len(views):,} training views agree with their poses.")
         return matches
 
-    def photograph(self, index: int) -> Photograph:
+    def photograph(self, index: int) -> MaskedImage:
         return photograph_of(self.cached_train[index])
 
     def next_train(self, step: int) -> tuple[Cameras, dict]:

@@ -25,7 +25,7 @@ from lpm_nerfstudio.density.seeding import has_points, initial_gaussians
 from lpm_nerfstudio.density.visibility import BlockIndex, frustum
 from lpm_nerfstudio.hosts.host import Params, Rows
 from lpm_nerfstudio.matching.depths import typical_depth
-from lpm_nerfstudio.matching.photographs import Photographs
+from lpm_nerfstudio.matching.images import ImageReader
 from lpm_nerfstudio.matching.points import matched_points
 from lpm_nerfstudio.photographs.cells import Comparison
 from lpm_nerfstudio.photographs.corrections import Corrections
@@ -85,7 +85,7 @@ class LpmModel(SplatfactoModel):
         for name, values in self.host.with_own_parameters(rows).items():
             self.gauss_params[name] = torch.nn.Parameter(values.to(device))
 
-    def use_capture(self, cameras: Cameras, matches: Matches | None, photographs: Photographs | None = None) -> None:
+    def use_capture(self, cameras: Cameras, matches: Matches | None, photographs: ImageReader | None = None) -> None:
         """Takes the training cameras and their matches. It may replace the Gaussians, so it comes before optimisers."""
         config, strategy, self._cameras = self.config, self.strategy, cameras.to(self.device)
         views, lpm, rows = to_views(self._cameras), None, None
@@ -106,7 +106,7 @@ class LpmModel(SplatfactoModel):
             self._add_sky(views, photographs, known[0], budget)
 
     @torch.no_grad()
-    def _add_sky(self, views: Views, photographs: Photographs, points: Tensor, budget: int) -> None:
+    def _add_sky(self, views: Views, photographs: ImageReader, points: Tensor, budget: int) -> None:
         if (sky := find_sky(views, photographs, points)) is None:
             return
         print(f"Found sky in {int(sky.pixels.flatten(1).any(1).sum()):,} training views, and put it far away.")

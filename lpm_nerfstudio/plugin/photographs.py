@@ -12,7 +12,7 @@ from nerfstudio.data.datamanagers.full_images_datamanager import FullImageDatama
 from lpm_nerfstudio.capture.progress import in_parallel
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.machine import free_memory
-from lpm_nerfstudio.matching.photographs import Photograph
+from lpm_nerfstudio.matching.images import MaskedImage
 from lpm_nerfstudio.plugin.dataset import PinholeDataset
 
 MEMORY_SHARE = 0.4
@@ -57,7 +57,7 @@ class ImageCache(Sequence):
         return self._items[index] or self._read(range(len(self))[index])
 
 
-def photograph_of(item: dict) -> Photograph:
+def photograph_of(item: dict) -> MaskedImage:
     """A dataset's item, as the core takes it."""
     return item["image"], item["mask"][..., 0] if "mask" in item else None
 

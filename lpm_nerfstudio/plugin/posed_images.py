@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lpm_nerfstudio.matching.photographs import Photograph, Photographs
+from lpm_nerfstudio.matching.images import ImageReader, MaskedImage
 from lpm_nerfstudio.render.loss import Image
 from lpm_nerfstudio.render.rasterise import rasterise
 from lpm_nerfstudio.render.types import Gaussians, Rendering
@@ -23,7 +23,7 @@ class PosedImages:
 
     paths: list[Path]
     views: Views
-    read: Photographs
+    read: ImageReader
     background: Float[Tensor, "3"]
     antialiased: bool
     rasterise: Callable[..., Rendering] = rasterise
@@ -33,7 +33,7 @@ class PosedImages:
         return len(self.paths)
 
     def __add__(self, other: "PosedImages") -> "PosedImages":
-        def read(index: int) -> Photograph:
+        def read(index: int) -> MaskedImage:
             return self.read(index) if index < len(self) else other.read(index - len(self))
 
         return replace(self, paths=self.paths + other.paths, views=self.views + other.views, read=read)
@@ -54,7 +54,7 @@ class PosedImages:
         """The same cameras, with pictures of these Gaussians in place of the photographs."""
         on_black = replace(self, background=torch.zeros_like(self.background))
 
-        def read(index: int) -> Photograph:
+        def read(index: int) -> MaskedImage:
             drawn = on_black.draw(gaussians, index)
             pixels = torch.cat([drawn.colour / drawn.alpha.clamp(min=1e-6), drawn.alpha], dim=-1)
             return (255 * pixels.clamp(0, 1)).round().byte().cpu(), None

@@ -15,7 +15,7 @@ from nerfstudio.utils.eval_utils import eval_setup
 from nerfstudio.utils.rich_utils import CONSOLE
 
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.matching.photographs import Photograph
+from lpm_nerfstudio.matching.images import MaskedImage
 from lpm_nerfstudio.plugin.cameras import to_views
 from lpm_nerfstudio.plugin.photographs import photograph_of
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
@@ -133,7 +133,7 @@ class StoredRun:
         return mean_scores(per_view)
 
     def _images(self, dataset: InputDataset, cache: str, views: Views) -> PosedImages:
-        def read(index: int) -> Photograph:
+        def read(index: int) -> MaskedImage:
             return photograph_of(getattr(self._data, cache)[index])
 
         model = self.model

@@ -18,7 +18,7 @@ from lpm_nerfstudio.capture.images import Header, read_header, read_image
 from lpm_nerfstudio.capture.lens import LensKind
 from lpm_nerfstudio.capture.masks import fitted_mask
 from lpm_nerfstudio.capture.scene import Photograph
-from lpm_nerfstudio.matching.photographs import shows
+from lpm_nerfstudio.matching.images import shows
 from lpm_nerfstudio.matching.sift import sift_features
 
 Effort = Literal["quick", "usual", "dense"]

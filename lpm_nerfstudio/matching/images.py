@@ -6,15 +6,16 @@ import torch
 from jaxtyping import Bool, Float, UInt8
 from torch import Tensor
 
-Photograph = tuple[UInt8[Tensor, "height width channels"], Bool[Tensor, "height width"] | None]
+MaskedImage = tuple[UInt8[Tensor, "height width channels"], Bool[Tensor, "height width"] | None]
 """An undistorted RGB or RGBA image, and a mask that is False on the pixels to ignore."""
-Photographs = Callable[[int], Photograph]
+ImageReader = Callable[[int], MaskedImage]
+"""Gives a view's photograph, by its index."""
 
 LONGEST_SIDE = 1024
 """Larger photographs are reduced to this many pixels for matching."""
 
 
-def reduced(photograph: Photograph, device: torch.device | str = "cpu") -> Float[Tensor, "3 height width"]:
+def reduced(photograph: MaskedImage, device: torch.device | str = "cpu") -> Float[Tensor, "3 height width"]:
     """Colours from 0 to 1, over black, at the size that is matched."""
     image = photograph[0].to(device).permute(2, 0, 1) / 255
     colours = image[:3] * image[3:] if len(image) == 4 else image
@@ -25,7 +26,7 @@ def reduced(photograph: Photograph, device: torch.device | str = "cpu") -> Float
     return torch.nn.functional.interpolate(colours[None], size, mode="bilinear", antialias=True)[0]
 
 
-def shows(photograph: Photograph, fractions: Float[Tensor, "points 2"]) -> Bool[Tensor, " points"]:
+def shows(photograph: MaskedImage, fractions: Float[Tensor, "points 2"]) -> Bool[Tensor, " points"]:
     """Which positions, given as fractions of width and height, are inside it and neither masked nor transparent."""
     image, mask = photograph
     inside = ((fractions >= 0) & (fractions < 1)).all(-1)
