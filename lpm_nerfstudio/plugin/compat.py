@@ -283,6 +283,11 @@ class _PrivateServer(viser.infra.WebsockServer):
 class ViewerControls(ControlPanel):
     """The Control tab."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Viser 0.2.7 takes Slow for the speed that is chosen at first, and ignores a click that changes nothing.
+        self._train_speed.gui_handle._impl.is_button = True
+
     @property
     def max_res(self) -> int:
         """The browser sends each digit as it is typed, without regard to the slider's ends."""
