@@ -56,15 +56,20 @@ def test_ns_eval_scores_held_out_views_as_the_demo_printed(demo, tmp_path):
     assert scores["psnr"] > next_photograph + 5
 
 
+def column_of_the_cup(picture):
+    """It is the only turquoise."""
+    red, green, blue = picture.astype(int).transpose(2, 0, 1)
+    return np.median(np.nonzero(np.minimum(green, blue) > red + 50)[1])
+
+
 def test_the_video_orbits_the_scene(demo):
     video, frames = cv2.VideoCapture(str(demo.folder / "orbit.mp4")), []
     while (frame := video.read()[1]) is not None:
         frames.append(frame[..., ::-1])
     assert len(frames) == 180
-    # Each photograph was taken near the turntable's circle, and a frame from there looks more like it than others do.
-    small = [cv2.resize(frame, (WIDTH, HEIGHT), interpolation=cv2.INTER_AREA) for frame in frames[::45]]
-    nearest = [np.argmax([psnr(frame, photograph) for photograph in demo.photographs]) for frame in small]
-    assert np.diff(nearest) % 48 == pytest.approx(12, abs=3)
+    # The turntable starts at the first training view, and its lens is longer than the photographs'.
+    filmed, photographed = ([column_of_the_cup(each) for each in row] for row in (frames[::15], demo.photographs[1::4]))
+    assert np.corrcoef(filmed, photographed)[0, 1] > 0.9
 
 
 def test_the_demo_ends_with_a_page(demo):
