@@ -105,5 +105,5 @@ codec = Codec(".spz", Similarity(), VIEW, 1e-3)
 codec.decode(codec.encode(random_gaussians(10, 1)))
 assert torch.get_num_threads() == 1
 """
-    command = [sys.executable, "-c", script]
-    subprocess.run(command, cwd=Path(__file__).parent, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
+    variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
