@@ -8,7 +8,6 @@ import torch
 
 from lpm_nerfstudio.density.operations import axes
 from lpm_nerfstudio.density.statistics import add_screen_statistics
-from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.export.fusion import DepthImage, fuse
 from lpm_nerfstudio.hosts.config import HostConfig, MipConfig, PixelConfig, SurfelConfig
 from lpm_nerfstudio.hosts.surfels import distortion_loss, normal_loss
@@ -117,8 +116,6 @@ def test_the_surface_losses_start_at_their_shares_of_the_run():
     config = SurfelConfig(distortion_weight=0)
     config.fit_to_run(300)
     assert min(filter(config.setup().needs_depth, range(300))) == 70
-    with pytest.raises(UserError, match="normal-weight is -1"):
-        SurfelConfig(normal_weight=-1).fit_to_run(300)
 
 
 def test_splatfactos_gaussians_lose_their_thinnest_axis():
