@@ -26,7 +26,7 @@ class Views:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def __getitem__(self, index: int | slice | Tensor) -> "Views":
+    def __getitem__(self, index: int | slice | Tensor | tuple) -> "Views":
         return Views(*(values[index] for values in self._tensors))
 
     def __add__(self, other: "Views") -> "Views":

@@ -22,7 +22,7 @@ from lpm_nerfstudio.capture.point_cloud import numeric_lines
 from lpm_nerfstudio.errors import UserError
 
 Part = TypeVar("Part")
-_KEYPOINT = np.dtype([("xy", "<f8", 2), ("point_id", "<i8")])
+_KEYPOINT: np.dtype = np.dtype([("xy", "<f8", 2), ("point_id", "<i8")])
 _POINT = np.dtype([("id", "<i8"), ("xyz", "<f8", 3), ("rgb", "u1", 3)])
 _REMEDY = "Copy the model again from its source, or export it again."
 
@@ -113,7 +113,7 @@ def _binary_points(content: bytes) -> tuple[np.ndarray, int]:
     for _ in range(_count_at(content, 0)):
         starts.append(at)
         at += 51 + 8 * track_length(content, at)[0]
-    at_every_byte = np.ndarray(max(0, len(content) - _POINT.itemsize + 1), _POINT, content, strides=(1,))
+    at_every_byte: np.ndarray = np.ndarray(max(0, len(content) - _POINT.itemsize + 1), _POINT, content, strides=(1,))
     return at_every_byte[np.asarray(starts)], at
 
 

@@ -49,7 +49,8 @@ def read_folder(folder: Path, lens: LensKind, known: Sequence[Photograph] = ()) 
     if not stills and not videos:
         raise UserError(" ".join([f"{folder} holds no photographs, video or cameras. {WHAT_WORKS}", *notes]))
 
-    images, video_of = dict(zip(names(stills), stills, strict=True)), {}
+    images = dict(zip(names(stills), stills, strict=True))
+    video_of: dict[Path, Path] = {}
     for video, name in zip(videos, names(videos), strict=True):
         try:
             frames, _ = frames_of(video)

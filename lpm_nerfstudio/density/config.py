@@ -47,6 +47,6 @@ class LpmConfig:
     """A Gaussian is in front of a zone when its depth is below this share of the nearest match that it covers."""
 
     @property
-    def error_limits(self) -> dict[str, float]:
+    def error_limits(self) -> dict:
         """As `error_map` takes them."""
         return {"quantile": self.error_quantile, "share": self.patch_share, "least": self.least_error}

@@ -74,7 +74,7 @@ class GrowthRule(Strategy):
         return min(memory_budget(views.sizes.device), justified)
 
     def initialize_state(self, scene_scale: float = 1.0) -> State:
-        running = {"grad2d": None, "count": None, "error_maps": [], "last_round": {}}
+        running: State = {"grad2d": None, "count": None, "error_maps": [], "last_round": {}}
         return running | {"scene_scale": scene_scale, "budget": sys.maxsize, "non_finite": 0, "is_sorted": False}
 
     def penalties(self, params: Params, drawn_opacities: Tensor, axes: int = 3) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -101,7 +102,7 @@ class Lpm:
             return depth.new_zeros(())
         return self.config.anchor_weight * self._anchors.loss(view_id, depth, alpha)
 
-    def observe(self, state: State, wait: int, view_id: int, *picture: Tensor | None) -> None:
+    def observe(self, state: State, wait: int, view_id: int, *picture: Any) -> None:
         """Keeps a view's error map if the next round, which is `wait` steps away, will want it."""
         if self._is_wanted(view_id, wait):
             latest = error_map(view_id, *picture, **self.config.error_limits)

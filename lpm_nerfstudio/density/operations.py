@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lpm_nerfstudio.density.population import Chosen, Marked, Population, indices
-from lpm_nerfstudio.hosts.host import Rows
+from lpm_nerfstudio.hosts.host import Params, Rows
 
 _SPLIT_SHRINK = 1.6
 _LONG_OFFSET, _LONG_SHRINK, _ACROSS_SHRINK, _CHILD_OPACITY = 1.35, 0.55, 0.893, 0.6
@@ -29,7 +29,7 @@ class Offspring:
     """The parents that go."""
 
 
-def axes(rows: Rows) -> Float[Tensor, "gaussians 3 3"]:
+def axes(rows: Params) -> Float[Tensor, "gaussians 3 3"]:
     """Columns one standard deviation long."""
     return normalized_quat_to_rotmat(functional.normalize(rows["quats"], dim=-1)) * rows["scales"].exp()[:, None]
 

@@ -124,7 +124,8 @@ def _through_file(write: Callable[[Path, gsply.GSData], None], gaussians: Gaussi
     harmonics = gaussians.harmonics.numpy() if gaussians.sh_degree else None
     with TemporaryDirectory() as folder:
         path = Path(folder, "gaussians")
-        write(path, gsply.GSData.from_arrays(*(values.numpy() for values in raw), harmonics, format="ply"))
+        means, scales, quats, opacities, colours = (values.numpy() for values in raw)
+        write(path, gsply.GSData.from_arrays(means, scales, quats, opacities, colours, harmonics, format="ply"))
         return path.read_bytes()
 
 

@@ -34,8 +34,8 @@ def with_planes(depth: DepthMap) -> DepthMap:
         if plane is not None:
             nearness[area] = (np.argwhere(area) @ plane[:2] + plane[2]).clip(min=0)
             consistent[area] = certain[area] = True
-    changed = {"nearness": nearness, "consistent": consistent, "certain": certain}
-    return replace(depth, **{name: torch.from_numpy(each).to(depth.nearness.device) for name, each in changed.items()})
+    on_device = [torch.from_numpy(each).to(depth.nearness.device) for each in (nearness, consistent, certain)]
+    return replace(depth, nearness=on_device[0], consistent=on_device[1], certain=on_device[2])
 
 
 def _fitted_plane(

@@ -78,11 +78,11 @@ def adjust(views: Views, tracks: Tracks) -> Adjustment | None:
     best = _aligned(zoomed if zoom else posed, views, depth, is_placed)
     # Features alone let a long chain of cameras bend. The given positions, however noisy, hold it straight.
     best = _aligned(_bundle_adjusted(best, tracks, pixels, zoom=zoom, near=views.centres), views, depth, is_placed)
-    kept = (
+    poses, intrinsics = (
         new.where(is_placed.view(-1, 1, 1), old)
         for new, old in ((best.world_to_camera, views.world_to_camera), (best.intrinsics, views.intrinsics))
     )
-    adjustment = Adjustment(views, Views(*kept, views.sizes), depth, (given, error))
+    adjustment = Adjustment(views, Views(poses, intrinsics, views.sizes), depth, (given, error))
     moved = adjustment.moved * _reduction(views)
     return adjustment if zoom or moved.median() < _MOST_MOVED * given else None
 

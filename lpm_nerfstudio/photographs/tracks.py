@@ -60,8 +60,9 @@ def _match_if_suspect(views: Views, photograph: ImageReader, seed_points: Tensor
         if len(points) < _FEWEST_MATCHES:
             return nothing
         focal = float(pair.focal_lengths[0, 0] * both[0].size[0] / pair.sizes[0, 0])
+        ours, theirs = (focal * points).transpose(0, 1).numpy()
         try:
-            best, fits = cv2.findFundamentalMat(*(focal * points).transpose(0, 1).numpy(), cv2.USAC_DEFAULT, _TOLERANCE)
+            best, fits = cv2.findFundamentalMat(ours, theirs, cv2.USAC_DEFAULT, _TOLERANCE)
         except cv2.error:  # Some matches that fit no motion fail an assertion.
             return nothing
         if best is None or fits.sum() < _FEWEST_MATCHES:

@@ -307,8 +307,8 @@ class ViewerControls(ControlPanel):
 
     @crop_box.setter
     def crop_box(self, box: tuple[Vector, Vector, Vector]) -> None:
-        for element, vector in zip((self._crop_center, self._crop_rot, self._crop_scale), box, strict=True):
-            element.value = tuple(map(float, vector))
+        for element, (x, y, z) in zip((self._crop_center, self._crop_rot, self._crop_scale), box, strict=True):
+            element.value = float(x), float(y), float(z)
 
     def hide_training_controls(self) -> None:
         self._train_speed.set_hidden(True)
@@ -363,7 +363,7 @@ class StockRenderTab:
         self.inputs: dict[str, GuiInputHandle] = {}
         """By label."""
         kinds = "slider", "vector2", "dropdown", "checkbox", "number", "text", "button"
-        recording = {f"add_{kind}": partial(self._add, getattr(server.gui, f"add_{kind}")) for kind in kinds}
+        recording: dict = {f"add_{kind}": partial(self._add, getattr(server.gui, f"add_{kind}")) for kind in kinds}
         with patch.multiple(server.gui, **recording), patch.object(render_panel, "CameraPath", _CameraPath):
             self.state = render_panel.populate_render_tab(server, config_path, datapath, controls)
         self._lock = threading.RLock()
@@ -403,7 +403,7 @@ class HookedViewer(stock_viewer.Viewer):
         _require_viewer_hooks()
         self.model_background = pipeline.model.background_color
         self._connecting = threading.Lock()
-        parts = {
+        parts: dict = {
             "ControlPanel": ViewerControls,
             "parse_object": _attributes_of_type,
             "populate_render_tab": lambda server, config_path, *_: self.add_render_tab(config_path),
@@ -450,7 +450,7 @@ def _require_viewer_hooks() -> None:
     """An override or a patch of something that was renamed would never be called."""
     from viser import _messages
 
-    hooks = {
+    hooks: dict[Any, list[str]] = {
         stock_viewer: [
             "ControlPanel",
             "RenderStateMachine",

@@ -69,7 +69,7 @@ def with_frames_restored(paths: list[Path], metadata: dict) -> list[Path]:
     videos = videos_of(metadata, len(paths))
     lost = {video for video, path in zip(videos, paths, strict=True) if video and not path.exists()}
     folders = {video: frames_of(Path(video))[0] for video in lost if Path(video).is_file()}
-    return [folders.get(video, path.parent) / path.name for video, path in zip(videos, paths, strict=True)]
+    return [folders.get(video or "", path.parent) / path.name for video, path in zip(videos, paths, strict=True)]
 
 
 def pinhole_cameras(poses: np.ndarray, pinholes: list[UndistortedCamera], times: Tensor | None) -> Cameras:

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from lpm_nerfstudio.density.growth import GrowthRule
     from lpm_nerfstudio.plugin.model import LpmModel
 
-_RULES = {"default": "ThresholdStrategy", "mcmc": "McmcStrategy", "sampled": "SampledStrategy"}
+RuleName = Literal["default", "mcmc", "sampled"]
+_RULES: dict[RuleName, str] = {"default": "ThresholdStrategy", "mcmc": "McmcStrategy", "sampled": "SampledStrategy"}
 _RULE_SETTINGS = {
     "cull_alpha_thresh": "prune_opa",
     "cull_scale_thresh": "prune_scale3d",
@@ -55,7 +56,7 @@ class LpmModelConfig(SplatfactoModelConfig):
     """How error is traced to zones, and what is done there."""
     photographs: PhotographsConfig = field(default_factory=PhotographsConfig)
     """Which faults of single photographs are kept out of the scene."""
-    strategy: Literal["default", "mcmc", "sampled"] = "default"
+    strategy: RuleName = "default"
     """The growth rule: Splatfacto's threshold, gsplat's MCMC, or splits sampled by gradient."""
     max_gs_num: int | None = None
     """The most Gaussians there may ever be. None: what the device's memory and the capture's pixels allow."""

@@ -54,7 +54,8 @@ def render_panorama(camera: Cameras, render: Callable[[Cameras], Outputs]) -> Ou
         # A pose from Blender has a scale, which sets the distance between the eyes.
         placed = pose[:, :3] @ tile.pose
         placed = torch.cat([functional.normalize(placed[:, :3], dim=0), placed[:, 3:] + pose[:, 3:]], dim=1)
-        pinhole = Cameras(placed[None], tile.focal, tile.focal, *tile.principal_point, *tile.size, times=camera.times)
+        (cx, cy), (across, down) = tile.principal_point, tile.size
+        pinhole = Cameras(placed[None], tile.focal, tile.focal, cx, cy, across, down, times=camera.times)
         for name, image in render(pinhole).items():
             planes, grid = image.permute(2, 0, 1)[None], tile.grid[None, None]
             values = functional.grid_sample(planes, grid, padding_mode="border", align_corners=False)[0, :, 0].T

@@ -129,7 +129,7 @@ class Refit:
 
     def __init__(self, gaussians: Gaussians, objective: Objective, max_scale: float = math.inf) -> None:
         raw = vars(gaussians) | {"scales": gaussians.log_scales, "opacities": gaussians.opacity_logits}
-        params = {name: torch.nn.Parameter(values.detach().clone()) for name, values in raw.items()}
+        params: dict = {name: torch.nn.Parameter(values.detach().clone()) for name, values in raw.items()}
         optimizers: dict = {name: FusedAdam([values], _RATES[name], eps=1e-15) for name, values in params.items()}
         self._population, self._max_scale = Population(params, optimizers, {}), max_scale
         self._objective, self._random = objective, torch.Generator().manual_seed(0)

@@ -48,8 +48,8 @@ def rasterise(
     saves a quarter of training's memory.
     """
     camera = world_to_camera, intrinsics, width, height
-    options = antialiased, blur, with_coverage, absgrad, harmonics_optimizer
-    request = Request(*camera, background, sh_degree, with_depth, near_plane, *options)
+    picture = background, sh_degree, with_depth, near_plane
+    request = Request(*camera, *picture, antialiased, blur, with_coverage, absgrad, harmonics_optimizer)
     return _back_end(gaussians).draw_gaussians(gaussians, request)
 
 

@@ -87,11 +87,12 @@ def map_from_above(gaussians: Gaussians, survey: Survey, marks: list[int], suspe
 
     figure, file = Figure((5, 5), dpi=160, facecolor="#16181d"), io.BytesIO()
     axes = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[])
-    axes.scatter(*points[:, :2].T, c=colours.numpy(), s=3, linewidths=0)
-    axes.scatter(*thin[:: 1 + len(thin) // _MOST_POINTS, :2].T, color=_THIN, s=2, linewidths=0)
+    axes.scatter(points[:, 0], points[:, 1], c=colours.numpy(), s=3, linewidths=0)
+    x, y = thin[:: 1 + len(thin) // _MOST_POINTS, :2].T
+    axes.scatter(x, y, color=_THIN, s=2, linewidths=0)
     tints = [_SUSPECT if view in suspects else _CAMERA for view in survey.view_ids]
     axes.quiver(*centres[:, :2].T, *headings[:, :2].T, color=tints, scale=28, width=0.003, headwidth=4)
-    axes.scatter(*centres[:, :2].T, c=tints, s=12, edgecolors="black", linewidths=0.5)
+    axes.scatter(centres[:, 0], centres[:, 1], c=tints, s=12, edgecolors="black", linewidths=0.5)
     for number, view in enumerate(marks, start=1):
         disc, place = {"boxstyle": "circle", "facecolor": _MARK}, centres[survey.view_ids.index(view)]
         axes.text(place[0], place[1], str(number), bbox=disc, ha="center", va="center", size=11, weight="bold")

@@ -111,7 +111,8 @@ class SharedStepper(Stepper):
         """A round has as many as on one device: the latest, whichever rank drew them."""
         ranks, state = self._ranks, self._model.strategy_state
         own, state["error_maps"] = state["error_maps"], []
-        theirs = [each for maps in ranks.messages([] if ranks.is_first else own) for each in maps]
+        by_rank: list[list[dict]] = ranks.messages([] if ranks.is_first else own)
+        theirs = [each for maps in by_rank for each in maps]
         if ranks.is_first:
             maps = own + mapped_tensors(theirs, lambda values: values.to(self._model.device))
             by_view = {each["view_id"]: each for each in maps}

@@ -156,7 +156,7 @@ def _capture_of(training: PinholeDataset, held_out: PinholeDataset, downscale_fa
                 reduced_by=max(1, (downscale_factor or 1) // source.reduction),
                 mask=Path(source.mask) if source.mask else None,
                 mask_turns=source.mask_turns,
-                video=Path(videos[view]) if videos[view] else None,
+                video=Path(video) if (video := videos[view]) else None,
             )
             photograph = photographs.get(path, first)
             photographs[path] = replace(photograph, splits=photograph.splits | {side})

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from itertools import combinations, product
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
@@ -81,7 +81,8 @@ def _approach(camera: np.ndarray, target: np.ndarray, distance: float) -> Pose:
 
 def _rods(segments: list[tuple[np.ndarray, np.ndarray]], radius: float) -> tuple[np.ndarray, np.ndarray]:
     """Vertices and faces. Viser 0.2.7 has no call for lines."""
-    mesh = trimesh.util.concatenate([trimesh.creation.cylinder(radius, segment=ends, sections=4) for ends in segments])
+    rods = [trimesh.creation.cylinder(radius, segment=ends, sections=4) for ends in segments]
+    mesh = cast(trimesh.Trimesh, trimesh.util.concatenate(rods))
     return mesh.vertices, mesh.faces
 
 
@@ -96,7 +97,7 @@ class CropOutline:
                 signs = np.array(list(product((-0.5, 0.5), repeat=3)))
                 corners = VISER_NERFSTUDIO_SCALE_RATIO * (box.centre + (signs * box.size) @ box.axes.T)
                 edges = [(corners[a], corners[b]) for a, b in combinations(range(8), 2) if (a ^ b).bit_count() == 1]
-                rods = _rods(edges, 0.004 * np.linalg.norm(corners[0] - corners[-1]))
+                rods = _rods(edges, 0.004 * float(np.linalg.norm(corners[0] - corners[-1])))
                 self._node = self._scene.add_mesh_simple("/crop_outline", *rods, color=_OUTLINE)
             elif self._node is not None:
                 self._node.remove()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 import torch
 from nerfstudio.cameras.cameras import Cameras
@@ -113,7 +113,7 @@ class LpmViewer(HookedViewer):
                 return train_dataset.get_data(index, "uint8")["image"]
             return self.pipeline.datamanager.cached_train[index]["image"]
 
-        super().init_scene(_Thumbnails(train_dataset.cameras, image), train_state)
+        super().init_scene(cast(InputDataset, _Thumbnails(train_dataset.cameras, image)), train_state)
 
     def make_stats_markdown(self, step: int | None, res: str | None) -> str:
         self._resolution, step = res or self._resolution, self.pipeline.model.step
