@@ -13,7 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output_dir", type=Path)
     parser.add_argument("--photographs", type=int, nargs="+", default=[100, 3000])
-    parser.add_argument("--steps-each", type=int, default=5)
+    parser.add_argument("--steps-each", type=int, default=10)
     options, rows = parser.parse_args(), []
     for count in options.photographs:
         folder = options.output_dir / str(count)

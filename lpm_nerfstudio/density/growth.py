@@ -17,7 +17,7 @@ from lpm_nerfstudio.density.operations import Offspring, clone_or_split
 from lpm_nerfstudio.density.population import Marked, Optimizers, Population, State, finite_rows
 from lpm_nerfstudio.density.priors import penalised_where_drawn
 from lpm_nerfstudio.density.statistics import add_saliency, add_screen_statistics
-from lpm_nerfstudio.density.visibility import share_in_view, sort_by_position
+from lpm_nerfstudio.density.visibility import sort_by_position
 from lpm_nerfstudio.errors import is_out_of_memory
 from lpm_nerfstudio.hosts.host import Params
 from lpm_nerfstudio.machine import total_memory
@@ -67,9 +67,9 @@ class GrowthRule(Strategy):
     def use_views(self, views: Views, ranks: int = 1) -> None:
         """Fits the rule to the training cameras, of which each step draws `ranks`."""
 
-    def default_budget(self, views: Views, depth: float) -> int:
-        """The most Gaussians that their device can hold and the views' pixels justify, at that typical depth."""
-        overlap = min(max(len(views) * share_in_view(views, depth), 2), _PIXELS_EACH)
+    def default_budget(self, views: Views, share_in_view: float) -> int:
+        """The most that their device can hold and the views' pixels justify, if that share of them see a place."""
+        overlap = min(max(len(views) * share_in_view, 2), _PIXELS_EACH)
         justified = max(_SMALLEST_BUDGET, int(views.sizes.prod(-1).sum() / overlap))
         return min(memory_budget(views.sizes.device), justified)
 

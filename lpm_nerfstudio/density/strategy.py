@@ -32,7 +32,7 @@ class ThresholdStrategy(GrowthRule, DefaultStrategy):
         one_pass = math.ceil(len(views) / ranks) + self.refine_every
         self.pause_refine_after_reset = min(one_pass, self.reset_every // 2, self.refine_stop_iter // 2)
 
-    def default_budget(self, views: Views, depth: float) -> int:
+    def default_budget(self, views: Views, share_in_view: float) -> int:
         return memory_budget(views.sizes.device)
 
     def initialize_state(self, scene_scale: float = 1.0) -> State:

@@ -29,17 +29,22 @@ _SURVEYS = (0.12, 0.04, 0.36, 0.22, 0.55, 0.08, 0.45, 0.02, 0.28, 0.16, 0.7)
 """As shares of the run, the most useful first."""
 _FEWEST_SURVEYS = 3
 _STEPS_PER_COMPARISON = 5
-_SHORTEST_RUN = 50
+_SHORTEST_RUN, _VISITS_BEFORE_SURVEY = 50, 12
 _VIEWS_AT_ONCE = 16
 _GAMMA = 2.2
 
 
-def survey_steps(run_length: int, views: int) -> set[int]:
-    """A survey draws every view, so a run has as many as it can afford: none if it does not see each view twice."""
+def survey_steps(run_length: int, views: int, share_in_view: float = 1.0) -> set[int]:
+    """A survey draws every view, so a run has as many as it can afford: none if it does not see each view twice.
+
+    It waits until each place, which that share of the views see, has been trained, or it would blame the views.
+    """
     if views < 2 or run_length < max(2 * views, _SHORTEST_RUN):
         return set()
     count = max(_FEWEST_SURVEYS, run_length // (_STEPS_PER_COMPARISON * views))
-    return {round(share * run_length) for share in _SURVEYS[:count]}
+    earliest = _VISITS_BEFORE_SURVEY / max(share_in_view, 1 / views)
+    steps = {round(max(share * run_length, earliest)) for share in _SURVEYS[:count]}
+    return steps if earliest <= max(_SURVEYS) * run_length else set()
 
 
 class Corrections(torch.nn.Module):

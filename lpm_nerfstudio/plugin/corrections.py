@@ -32,8 +32,8 @@ def prepare(pipeline: "LpmPipeline") -> None:
 def survey_if_due(pipeline: "LpmPipeline", step: int, run_length: int, last_length: int) -> None:
     """Every rank surveys for itself. A timed run may have had another length at the last step, which moves them."""
     model, photographs = pipeline.model, pipeline.datamanager.cached_train
-    due = sum(each <= step for each in survey_steps(run_length, len(photographs)))
-    done = sum(each < step for each in survey_steps(last_length, len(photographs)))
+    due = sum(each <= step for each in survey_steps(run_length, len(photographs), model.share_in_view))
+    done = sum(each < step for each in survey_steps(last_length, len(photographs), model.share_in_view))
     if not (model.corrections.needs_surveys and due > done):
         return
     views = pipeline.training_views()

@@ -22,7 +22,7 @@ from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size, limit_colours
 from lpm_nerfstudio.density.rig import Rig
 from lpm_nerfstudio.density.seeding import has_points, initial_gaussians
-from lpm_nerfstudio.density.visibility import BlockIndex, frustum
+from lpm_nerfstudio.density.visibility import BlockIndex, frustum, share_in_view
 from lpm_nerfstudio.hosts.host import Params, Rows
 from lpm_nerfstudio.matching.depths import typical_depth
 from lpm_nerfstudio.matching.images import ImageReader
@@ -69,6 +69,8 @@ class LpmModel(SplatfactoModel):
         self.step, self.crop_box, self._pyramid = 0, None, Pyramid()
         self.scene_depth = 1.0
         """How far away the views see the scene."""
+        self.share_in_view = 1.0
+        """The share of the training views that see a typical place."""
         self.rig: Rig | None = None
         self._still_index: BlockIndex | None = None
         self.block_index: BlockIndex | None = None
@@ -94,8 +96,9 @@ class LpmModel(SplatfactoModel):
             lpm = strategy.lpm = Lpm(views, matches.to(self.device), config.lpm, self.host, photographs)
         known = self.seed_points if has_points(self.seed_points) or lpm is None else matched_points(lpm.matches, views)
         self.scene_depth = (known and typical_depth(views, known[0])) or 1.0
+        self.share_in_view = share_in_view(views, self.scene_depth)
         self.host.use_views(views, self.scene_depth)
-        budget = strategy.max_gaussians = config.max_gs_num or strategy.default_budget(views, self.scene_depth)
+        budget = strategy.max_gaussians = config.max_gs_num or strategy.default_budget(views, self.share_in_view)
         if lpm is not None and config.lpm.seed and not config.random_init:
             rows = lpm.seed_gaussians(self.seed_points, config.sh_degree, budget)
         if rows is not None or self.num_points > budget or self.num_points == _MOST_SEEDS_AT_FIRST:

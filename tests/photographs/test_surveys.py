@@ -146,6 +146,12 @@ def test_surveys_never_draw_many_more_views_than_training_does(views, steps):
     assert bool(survey_steps(steps, views)) == (steps > 10 and steps > 2 * views)
 
 
+def test_a_street_is_not_surveyed_before_its_places_have_been_trained():
+    """Each is seen by 3 of the 3,000 views, and so once in 1,000 steps."""
+    assert min(survey_steps(60_000, 3000, share_in_view=0.001)) > 10_000
+    assert not survey_steps(9000, 3000, share_in_view=0.001)
+
+
 def test_the_terminal_names_the_worst_photographs_first():
     findings = [Finding(), Finding(stops=-0.8), Finding(left_out=0.2, blur=9)]
     assert describe(["a", "b", "c"], findings).splitlines()[1:] == [

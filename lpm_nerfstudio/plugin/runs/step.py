@@ -10,7 +10,7 @@ from nerfstudio.engine.optimizers import Optimizers
 from torch import Tensor
 
 from lpm_nerfstudio.density.population import finite_rows
-from lpm_nerfstudio.density.visibility import BlockIndex, share_in_view
+from lpm_nerfstudio.density.visibility import BlockIndex
 from lpm_nerfstudio.errors import UserError, is_out_of_memory
 from lpm_nerfstudio.plugin.model_config import AnnealConfig
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
@@ -68,7 +68,7 @@ class Stepper:
         if any(optimizers.config[name]["optimizer"].max_norm is not None for name in model.gauss_params):
             return  # Clipping needs whole gradients.
         is_local = model.strategy.IS_LOCAL and not model.host.moves
-        if is_local and share_in_view(model.host.views, model.scene_depth) < _RARELY_SEEN:
+        if is_local and model.share_in_view < _RARELY_SEEN:
             self._block_index = BlockIndex()
             fit_to_batch(optimizers, _STEPS_PER_VISIT, model.gauss_params)
         elif not self._keeps_gradients:
