@@ -110,7 +110,7 @@ class Export(_Placed, _Cropped):
     sh_degree: Literal[0, 1, 2, 3] = 3
     """The highest degree of view-dependent colour to keep. Lowering it is followed by a refit."""
     refit_steps: int | None = None
-    """The length of a refit. By default a third of the run's, and at most 5,000. With 0 it only prunes."""
+    """The length of a refit. By default a third of the run's, from 500 to 5,000. With 0 it only prunes."""
     title: str | None = None
     """Of an .html page. By default, the file's name."""
     score: bool = True

@@ -97,6 +97,9 @@ class Dome(torch.nn.Module):
     def contains(self, means: Float[Tensor, "gaussians 3"], radii: float = 1.0) -> Bool[Tensor, " gaussians"]:
         return (means.detach() - self.sphere[:3]).norm(dim=-1) > radii * self.radius
 
+    def is_unseen(self, means: Float[Tensor, "gaussians 3"]) -> Bool[Tensor, " gaussians"]:
+        return self.contains(means, (_SEEN + _UNSEEN) / 2)
+
     def left_out_of(self, gaussians: Gaussians) -> Gaussians:
         if not self.exists:
             return gaussians
@@ -128,7 +131,7 @@ class Dome(torch.nn.Module):
     def restore_unseen(self, params: Params) -> None:
         """These show only through walls, from which they would learn the walls' colours, or fade."""
         if self.is_trained and len(self._unseen["means"]):
-            chosen = self.contains(params["means"], (_SEEN + _UNSEEN) / 2).nonzero()[:, 0]
+            chosen = self.is_unseen(params["means"]).nonzero()[:, 0]
             nearest = torch.cdist(params["means"][chosen], self._unseen["means"]).argmin(1)
             for name in self._unseen.keys() - {"means"}:
                 params[name][chosen] = self._unseen[name][nearest]

@@ -68,8 +68,10 @@ class Selection:
         kept = self._inside(everything)
         if self.clean and kept.any():
             views = _FEWEST_VIEWS if self.is_subject else max(_FEWEST_VIEWS, run.steps // _STEPS_PER_VIEW)
+            sky = kept & run.dome.contains(everything.means)  # Most of it is in no photograph.
             kept &= ~_unsupported(run, views)
             kept[kept.clone()] = ~_isolated(everything[kept], run.training.views.centres)
+            kept |= sky
         if not kept.any():
             middle = " ".join(f"{value:.2f}" for value in everything.means.median(0).values)
             raise UserError(
@@ -86,7 +88,7 @@ def subject_of(run: StoredRun) -> Box | None:
     """Of a scene that moves, everywhere that the subject goes."""
     instants = [run] if run.time is None else [run.at(time) for time in np.linspace(0, 1, _INSTANTS).tolist()]
     parts = zip(*(vars(instant.gaussians.up_to_degree(0)).values() for instant in instants), strict=True)
-    return find_subject(Gaussians(*map(torch.cat, parts)), run.training.views)
+    return find_subject(run.dome.left_out_of(Gaussians(*map(torch.cat, parts))), run.training.views)
 
 
 def _unsupported(run: StoredRun, most_views: int) -> Bool[Tensor, " gaussians"]:

@@ -11,9 +11,10 @@ from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.export.camera_paths import CameraPath, along, median_depth, route, turntable
 from lpm_nerfstudio.export.cleaning import Selection, subject_of
 from lpm_nerfstudio.export.coordinates import Z_UP_TO_Y_DOWN, Z_UP_TO_Y_UP, Placement, Similarity, write_place
-from lpm_nerfstudio.export.formats import POSITION_BITS, Y_DOWN, Codec, finest_spacing
+from lpm_nerfstudio.export.formats import Y_DOWN, Codec, finest_spacing
 from lpm_nerfstudio.export.page import make_page
 from lpm_nerfstudio.export.shrink import Limits, shrink, tiled
+from lpm_nerfstudio.export.sky import with_sky_in_range
 from lpm_nerfstudio.plugin.output_file import output_file
 from lpm_nerfstudio.plugin.refit import Objective, default_steps, viewers_differ
 from lpm_nerfstudio.plugin.stored_run import StoredRun
@@ -58,7 +59,8 @@ def export(run: StoredRun, path: Path, settings: Settings) -> Exported:
             limits = replace(limits, bytes=(limits.bytes - len(page(b""))) * 3 / 4 - 3)  # as base64
         else:
             codec = _codec(run, selected, suffix, settings.placement)
-        contents = codec.encode(_fitted(run, selected, codec, replace(settings, limits=limits)))
+        run, in_range, codec = with_sky_in_range(run, selected, codec)
+        contents = codec.encode(_fitted(run, in_range, codec, replace(settings, limits=limits)))
         size = file.write(page(contents) if suffix == ".html" else contents)
     if suffix != ".html":
         write_place(run, codec.to_file, path)
@@ -112,8 +114,8 @@ def _codec(run: StoredRun, gaussians: Gaussians, suffix: str, placement: Placeme
     to_file = placement.to_file(run, Z_UP_TO_Y_DOWN if suffix in Y_DOWN else Z_UP_TO_Y_UP)
     views, spacing = run.training.views, finest_spacing(gaussians, run.training.views)
     middle = to_file.points(gaussians.means.median(0, keepdim=True).values)[0].cpu().numpy()
-    placement.require_detail(middle, 2 ** (POSITION_BITS - 2) * spacing * to_file.scale)
     codec = Codec(suffix, to_file, views, spacing, run.training.antialiased and suffix == ".spz")
+    placement.require_detail(middle, codec.reach / 2)
     if codec.scale_range[0] > _COARSEST_MIN_SCALE * spacing:
         raise _out_of_range("small", placement.scale * 1000)
     return codec
@@ -155,4 +157,4 @@ def _opening_view(run: StoredRun, selection: Selection, selected: Gaussians) -> 
     views = run.training.views
     if box := selection.box or subject_of(run):
         return turntable(box, views, 1, selected if selection.box else None)
-    return along(route(views, median_depth(selected, run.training)), np.array([0.5]))
+    return along(route(views, median_depth(run.dome.left_out_of(selected), run.training)), np.array([0.5]))

@@ -58,7 +58,7 @@ def write_film(
 
 def _flight(run: StoredRun, seconds: float | None, fps: int) -> CameraPath:
     """It starts and ends at rest."""
-    cameras = route(run.training.views, median_depth(run.gaussians, run.training))
+    cameras = route(run.training.views, median_depth(run.dome.left_out_of(run.gaussians), run.training))
     seconds = seconds or float(np.clip(_SECONDS_PER_DEPTH * route_length(cameras), *_FLIGHT_SECONDS))
     frames = np.arange(max(1, round(fps * seconds)))
     distances = np.cumsum(np.minimum(frames, frames[::-1] + 1).clip(max=fps))

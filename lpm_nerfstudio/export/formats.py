@@ -24,7 +24,7 @@ from lpm_nerfstudio.views import Views
 
 Y_DOWN = (".ply", ".sog")
 """The formats whose readers expect y to point down. The others' expect it to point up."""
-POSITION_BITS = 23
+_POSITION_BITS = 23
 """Besides the sign, in SPZ's fixed point and in floats alike."""
 
 _HARMONIC_STEP = 1 / 64
@@ -57,6 +57,11 @@ class Codec:
         """The smallest and largest scale that the format can hold, in training's units."""
         low, high = _SPZ_SCALES if self.suffix == ".spz" else (0, math.inf)
         return low / self.to_file.scale, high / self.to_file.scale
+
+    @property
+    def reach(self) -> float:
+        """How far from zero, in the file's units, positions keep their spacing."""
+        return 2 ** (_POSITION_BITS - 1) * self.spacing * self.to_file.scale
 
     def encode(self, gaussians: Gaussians) -> bytes:
         gaussians = gaussians.to("cpu")
@@ -107,8 +112,8 @@ def _morton_order(positions: Float[Tensor, "gaussians 3"]) -> Int[Tensor, " gaus
 
 
 def _write_spz(gaussians: Gaussians, spacing: float, antialiased: bool) -> bytes:
-    bits = min(max(math.ceil(-math.log2(spacing)), 1), POSITION_BITS)
-    gaussians = gaussians[(gaussians.means.abs() < 2 ** (POSITION_BITS - bits)).all(-1)]  # gsply would pull strays in
+    bits = min(max(math.ceil(-math.log2(spacing)), 1), _POSITION_BITS)
+    gaussians = gaussians[(gaussians.means.abs() < 2 ** (_POSITION_BITS - bits)).all(-1)]  # gsply would pull strays in
     gaussians = replace(gaussians, harmonics=(gaussians.harmonics / _HARMONIC_STEP).round_().mul_(_HARMONIC_STEP))
     contents = _through_file(lambda path, data: gsply.write_spz(path, data, version=3, fractional_bits=bits), gaussians)
     if not antialiased:

@@ -21,6 +21,8 @@ _PRUNING_SHARE = 0.5
 """Of the refit."""
 _ROOM_TO_GROW = 0.98
 """A refit changes how well a file compresses."""
+_MOST_SKY = 0.2
+"""As a share of the Gaussians that fit."""
 _TILE_SPACING, _TILED_REACH = 1.7, 2.5
 """In standard deviations: of a tile, and of the Gaussian that is tiled."""
 
@@ -42,16 +44,15 @@ def shrink(gaussians: Gaussians, objective: Objective, codec: Codec, limits: Lim
     prunings = [int(steps * _PRUNING_SHARE * turn / _PRUNINGS) for turn in range(_PRUNINGS)]
     for step in shown(range(steps), "Refitting", steps):
         if step in prunings and not aim.admit(refit.gaussians, codec):
-            ranking = _ranking(refit.gaussians, objective.images)
-            goal = _most_that_fit(refit.gaussians[ranking], codec, aim)
+            ranking, goal = _ranking(refit.gaussians, objective, codec, aim)
             left = 1 + sum(later > step for later in prunings)
             refit.keep(ranking[: round(len(ranking) * (goal / len(ranking)) ** (1 / left))])
         refit.step(step / steps)
     gaussians = refit.gaussians
     if limits.admit(gaussians, codec):
         return gaussians
-    ranked = gaussians[_ranking(gaussians, objective.images)]
-    return ranked[: _most_that_fit(ranked, codec, limits)]
+    ranking, goal = _ranking(gaussians, objective, codec, limits)
+    return gaussians[ranking[:goal]]
 
 
 def contributions(gaussians: Gaussians, images: PosedImages) -> Float[Tensor, " gaussians"]:
@@ -91,8 +92,17 @@ def tiled(gaussians: Gaussians, max_scale: float, most: int) -> Gaussians | None
     return gaussians
 
 
-def _ranking(gaussians: Gaussians, images: PosedImages) -> Int[Tensor, " gaussians"]:
-    return contributions(gaussians, images).argsort(descending=True, stable=True)
+def _ranking(
+    gaussians: Gaussians, objective: Objective, codec: Codec, limits: Limits
+) -> tuple[Int[Tensor, " gaussians"], int]:
+    """The most needed first, and how many of them fit. The sky, which the views mostly miss, stays whole if it can."""
+    ranking = contributions(gaussians, objective.images).argsort(descending=True, stable=True)
+    goal = _most_that_fit(gaussians[ranking], codec, limits)
+    is_sky = objective.run.dome.contains(gaussians.means[ranking])
+    if not 0 < is_sky.sum() <= _MOST_SKY * goal:
+        return ranking, goal
+    ranking = torch.cat([ranking[is_sky], ranking[~is_sky]])
+    return ranking, _most_that_fit(gaussians[ranking], codec, limits)
 
 
 def _most_that_fit(ranked: Gaussians, codec: Codec, limits: Limits) -> int:

@@ -2,5 +2,6 @@
 
 import warnings
 
-# Nerfstudio uses two decorators that newer torch deprecates, and loads its plugins just before it reaches them.
+# Nerfstudio uses three decorators that newer torch deprecates, and loads its plugins just before it reaches them.
 warnings.filterwarnings("ignore", r"`torch\.cuda\.amp\.custom_(fwd|bwd)", FutureWarning, r"nerfstudio\.")
+warnings.filterwarnings("ignore", r"`torch\.jit\.script` is deprecated", FutureWarning)

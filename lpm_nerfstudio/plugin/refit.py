@@ -16,7 +16,6 @@ from torch import Tensor
 
 from lpm_nerfstudio.capture.progress import shown
 from lpm_nerfstudio.density.population import Population
-from lpm_nerfstudio.density.rig import Rig
 from lpm_nerfstudio.hosts.host import Host
 from lpm_nerfstudio.plugin.posed_images import PosedImages
 from lpm_nerfstudio.plugin.scores import psnr
@@ -30,7 +29,7 @@ FAINTEST_DRAWN = 1 / 255
 _RATES = {"means": 1.6e-4, "quats": 5e-3, "scales": 2e-2, "opacities": 5e-2, "base_colours": 1e-2, "harmonics": 1e-3}
 _LAST_RATE = 0.05
 """As a share of the first."""
-_SHARE_OF_RUN, _MOST_STEPS = 1 / 3, 5000
+_SHARE_OF_RUN, _FEWEST_STEPS, _MOST_STEPS = 1 / 3, 500, 5000
 _WHITE = math.sqrt(math.pi)
 """As a coefficient. Training may make a Gaussian brighter, which web viewers do not draw."""
 _MOST_RENDERED_VIEWS = 300
@@ -84,17 +83,8 @@ def _cameras(run: StoredRun) -> PosedImages:
     return replace(run.training, paths=[Path()] * len(rig.cameras), views=rig.cameras)
 
 
-def _clear_of_cameras(gaussians: Gaussians, rig: Rig | None) -> Gaussians:
-    """Training clears a rig's near plane by where Gaussians are at their own times, and a file is of one instant."""
-    if rig is None:
-        return gaussians
-    rows = {"means": gaussians.means, "scales": gaussians.log_scales, "opacities": gaussians.opacity_logits[:, None]}
-    rig.clear_near_plane(rows)
-    return replace(gaussians, scales=rows["scales"].exp(), opacities=rows["opacities"][:, 0].sigmoid())
-
-
 def default_steps(run: StoredRun) -> int:
-    return min(round(_SHARE_OF_RUN * run.steps), _MOST_STEPS)
+    return min(max(round(_SHARE_OF_RUN * run.steps), _FEWEST_STEPS), _MOST_STEPS, run.steps)
 
 
 @torch.no_grad()
@@ -135,11 +125,11 @@ class Refit:
         self._objective, self._random = objective, torch.Generator().manual_seed(0)
         self._rates = _RATES | {"means": _RATES["means"] * objective.run.model.scene_depth}
         self._views = self._shuffled_views()
+        self._clear_near_plane()
 
     @property
     def gaussians(self) -> Gaussians:
-        fitted = Gaussians(*(values.detach() for values in vars(self._activated()).values()))
-        return _clear_of_cameras(fitted, self._objective.run.model.rig)
+        return Gaussians(*(values.detach() for values in vars(self._activated()).values()))
 
     def keep(self, chosen: Int[Tensor, " kept"]) -> None:
         removed = torch.ones(len(self._population), dtype=torch.bool, device=chosen.device)
@@ -148,12 +138,29 @@ class Refit:
     def step(self, progress: float) -> None:
         """`progress` goes from 0 to 1. The rates hold for the first half, and then fall."""
         self._objective.loss(self._activated(), next(self._views), self._random).backward()
+        self._hold_unseen_sky()
         for name, optimizer in self._population.optimizers.items():
             optimizer.param_groups[0]["lr"] = self._rates[name] * _LAST_RATE ** max(0, 2 * progress - 1)
             optimizer.step()
             optimizer.zero_grad()
         self._population.params["base_colours"].data.clamp_(max=_WHITE)
         self._population.params["scales"].data.clamp_(max=math.log(self._max_scale))
+        self._clear_near_plane()
+
+    def _hold_unseen_sky(self) -> None:
+        """It shows only through walls, whose colours it would learn."""
+        dome, params = self._objective.run.dome, self._population.params
+        if dome.exists:
+            rows = dome.is_unseen(params["means"]).nonzero()[:, 0]
+            for values in params.values():
+                if values.grad is not None:
+                    values.grad.index_fill_(0, rows, 0)
+
+    def _clear_near_plane(self) -> None:
+        """Training clears a rig's by where Gaussians are at their own times, and a file is of one instant."""
+        if (rig := self._objective.run.model.rig) is not None:
+            rows = {name: values.data for name, values in self._population.params.items()}
+            rig.clear_near_plane(rows | {"opacities": rows["opacities"][:, None]})
 
     def _activated(self) -> Gaussians:
         raw = Gaussians(**self._population.params)

@@ -42,7 +42,7 @@ class StoredRun:
                 pipeline = cast(LpmPipeline, eval_setup(path)[1])
         self.pipeline, self.model = pipeline, pipeline.model.requires_grad_(False)
         self.folder, self.steps = path.parent, self.model.step + 1
-        self._data = self.pipeline.datamanager
+        self.dome, self._data = self.model.dome, self.pipeline.datamanager
         self.time = 0.0 if self.pipeline.moves else None
         """The instant that `gaussians` and `scores` are of. None if the Gaussians do not move."""
 

@@ -59,7 +59,7 @@ def _entry(config: Path, label: str, history: figures.History) -> Entry:
         return figures.tinted(Comparison.of(run, view).photograph, marked)
 
     notable = [*evidence.misfits, *(view for view in most_notable(findings) if view not in evidence.misfits)]
-    hidden = run.model.corrections.hidden
+    hidden, scene = run.model.corrections.hidden, run.dome.left_out_of(run.gaussians)
     return Entry(
         label,
         scores,
@@ -68,7 +68,7 @@ def _entry(config: Path, label: str, history: figures.History) -> Entry:
         slides,
         evidence,
         names,
-        map=figures.map_from_above(run.gaussians, survey, evidence.marks, evidence.folded + evidence.misfits),
+        map=figures.map_from_above(scene, survey, evidence.marks, evidence.folded + evidence.misfits),
         marks={view: picture(view, survey.thin[survey.view_ids.index(view)]) for view in evidence.marks},
         notable={view: picture(view, hidden[view]) if i < _MOST_PICTURES else None for i, view in enumerate(notable)},
         places=[(place, figures.close_ups(place, run)) for place in places],

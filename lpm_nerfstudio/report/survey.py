@@ -36,7 +36,7 @@ class Comparison:
     photograph: Image
     mask: Float[Tensor, "height width 1"]
     depth: Float[Tensor, "height width"]
-    """Infinite where nothing was drawn."""
+    """Infinite where nothing was drawn, and in the sky."""
 
     @staticmethod
     def of(run: StoredRun, index: int, *, held_out: bool = False) -> "Comparison":
@@ -50,7 +50,8 @@ class Comparison:
         else:
             rendered = run.expose(drawn.colour, index)
         assert drawn.depth is not None
-        (photograph, mask), depth = images.photograph(index), drawn.depth.where(drawn.alpha > 0.5, torch.inf)[..., 0]
+        is_surface = (drawn.alpha > 0.5) & (drawn.depth < run.dome.radius)
+        (photograph, mask), depth = images.photograph(index), drawn.depth.where(is_surface, torch.inf)[..., 0]
         return Comparison(rendered.cpu(), photograph.cpu(), mask.cpu(), depth.cpu()).within(mask.cpu())
 
     def within(self, mask: Float[Tensor, "height width 1"]) -> "Comparison":

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -11,9 +12,14 @@ from PIL import Image
 from run_commands import assert_same_training, checkpoints, folder_of, latest, new_run, resume, run
 from scipy.ndimage import binary_erosion
 
+from lpm_nerfstudio.export.cleaning import Selection
+from lpm_nerfstudio.export.command import Settings, export
+from lpm_nerfstudio.export.coordinates import Placement
+from lpm_nerfstudio.export.shrink import Limits
 from lpm_nerfstudio.matching.stereo import pixel_rays
 from lpm_nerfstudio.photographs.sky import SIDE, find_sky
 from lpm_nerfstudio.plugin.stored_run import StoredRun
+from lpm_nerfstudio.plugin.viewer.viewer import _subject_of
 from lpm_nerfstudio.views import Views
 
 BLUE, OVERCAST, CREAM = (0.35, 0.55, 0.95), (0.9, 0.9, 0.92), (0.8, 0.75, 0.65)
@@ -111,3 +117,38 @@ def test_the_sky_is_far_away_and_the_wall_keeps_its_depth(trained):
     assert images.draw(stored.gaussians, 4).colour[:20].mean((0, 1)).tolist() == pytest.approx(BLUE, abs=0.05)
     images.views.world_to_camera[4] = torch.eye(4)
     assert images.draw(stored.gaussians, 4).colour.mean((0, 1)).tolist() == pytest.approx(BLUE, abs=0.05)
+
+
+def assert_same_overhead(stored, written):
+    upwards = replace(stored.training, views=replace(street(96, 1), world_to_camera=torch.eye(4)[None]))
+    assert (upwards.draw(written, 0).colour - upwards.draw(stored.gaussians, 0).colour).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize(
+    "settings", [Settings(Selection(clean=True)), Settings(limits=Limits(gaussians=2500), refit_steps=20)]
+)
+def test_cleaning_and_shrinking_keep_the_sky(trained, tmp_path, settings):
+    stored = StoredRun(trained)
+    written = export(stored, tmp_path / "a.sog", settings).gaussians
+    assert len(written) < len(stored.gaussians)
+    assert_same_overhead(stored, written)
+
+
+def test_a_sky_that_is_too_large_for_an_spz_comes_nearer_without_a_refit(trained, tmp_path, capsys):
+    stored = StoredRun(trained)
+    scales, is_sky = stored.gaussians.scales, stored.dome.contains(stored.gaussians.means)
+    largest = float(scales[is_sky].max())
+    scales[~is_sky] = scales[~is_sky].clamp(max=largest / 3)
+    twice_too_large = Placement("nerfstudio", scale=2 * 379 / largest)
+    written = export(stored, tmp_path / "a.spz", Settings(placement=twice_too_large)).gaussians
+    assert "refit" not in capsys.readouterr().out
+    assert stored.scores(written)["psnr"] == pytest.approx(stored.scores(stored.gaussians)["psnr"], abs=0.2)
+    assert_same_overhead(stored, written)
+
+
+def test_the_viewers_box_leaves_out_the_sky(trained):
+    stored = StoredRun(trained)
+    is_sky = stored.dome.contains(stored.model.means)
+    kept, params = is_sky | (torch.arange(len(is_sky)) % 4 == 0), stored.model.gauss_params  # as with few seed points
+    params.update({name: values[kept] for name, values in params.items()})
+    assert max(_subject_of(stored.pipeline).size) < stored.dome.radius / 2

@@ -151,6 +151,7 @@ def _subject_of(pipeline: LpmPipeline) -> Box:
     gaussians = Gaussians(**model.host.shapes(model.gauss_params), base_colours=model.shs_0, harmonics=model.shs_rest)
     if model.step == 0:  # Seed points start faint.
         gaussians = replace(gaussians, opacities=torch.ones_like(gaussians.opacities))
+    gaussians = gaussians[~model.dome.contains(gaussians.means)]
     return find_subject(gaussians, pipeline.training_views()) or scene_box(gaussians)
 
 
