@@ -28,8 +28,8 @@ _WRONG_COLOUR = 0.15
 _NEIGHBOURS = 5
 _HAZE_VIEWS, _SOLID = 12, 0.75
 _SOLIDIFYING_STEPS = 200
-_GROUND = 0.06
-"""How far above its level the ground reaches, as a share of the subject's size."""
+_GROUND, _SHADOW = 0.06, 0.015
+"""How far above its level the ground reaches, and the shadow on it, as shares of the subject's size."""
 _SH_C0 = 0.28209479177387814
 
 
@@ -158,13 +158,17 @@ def _ground(gaussians: Gaussians, box: Box) -> Bool[Tensor, " gaussians"]:
 
 
 def _without_crumbs(gaussians: Gaussians, box: Box) -> Gaussians:
-    """What little is left of the ground under the base would seem to hang in the air."""
+    """What little is left of the ground under the base would seem to hang in the air.
+
+    It goes last: without the shadow behind it, a dark base would be taken for haze.
+    """
     if box.ground is None or len(gaussians) < 100 * _NEIGHBOURS:
         return gaussians
     points, size = gaussians.means.cpu(), max(box.size)
     is_low = points[:, 2] < box.ground + _GROUND * size
     gaps = torch.from_numpy(KDTree(points).query(points[is_low], [2 * _NEIGHBOURS])[0][:, 0])
     is_low[is_low.clone()] = gaps > 3 * gaussians.scales.cpu()[is_low].amax(1).clamp(min=size / 100)
+    is_low |= points[:, 2] < box.ground + _SHADOW * size
     return gaussians[~is_low.to(gaussians.means.device)]
 
 
