@@ -16,7 +16,7 @@ LONGER = ["--max-num-iterations", 240, "--steps-per-save", 100, "--save-only-lat
 
 @pytest.fixture(scope="module")
 def faulty(detailed_capture, tmp_path_factory):
-    """View 3 is dark, 6 has a passer-by, and 10 a wrong pose."""
+    """View 3 is dark, 6 has a passer-by, and 10 a pose that is 2 pixels off: much more, and it is left out."""
     folder = shutil.copytree(detailed_capture, tmp_path_factory.mktemp("faulty") / "capture")
     paths = sorted((folder / "images").iterdir())
     Image.open(paths[3]).point(lambda value: round(0.6 * value)).save(paths[3])
@@ -25,7 +25,7 @@ def faulty(detailed_capture, tmp_path_factory):
     figure.save(paths[6])
     model = pycolmap.Reconstruction(folder / "sparse" / "0")
     frame = model.find_image_with_name(paths[10].name).frame
-    frame.rig_from_world = pycolmap.Rigid3d(pycolmap.Rotation3d([0.02, 0, 0]), np.zeros(3)) * frame.rig_from_world
+    frame.rig_from_world = pycolmap.Rigid3d(pycolmap.Rotation3d([0.008, 0, 0]), np.zeros(3)) * frame.rig_from_world
     model.write(folder / "sparse" / "0")
     return folder, [path.name for path in paths]
 
