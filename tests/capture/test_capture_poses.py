@@ -196,6 +196,18 @@ def test_a_right_model_is_trusted_and_a_wrong_focal_length_is_not(mapper, tmp_pa
     assert "miss their keypoints" in fault_of(model, graph)
 
 
+def test_wrong_matches_do_not_drag_a_camera_away():
+    pycolmap.set_random_seed(0)
+    options = pycolmap.SyntheticDatasetOptions(num_rigs=1, num_frames_per_rig=8, num_points3D=60)
+    model = pycolmap.synthesize_dataset(options)
+    image = model.image(8)
+    for row in image.get_observation_point2D_idxs()[::5]:
+        image.point2D(row).xy = image.point2D(row).xy + np.array([20, 0])
+    mapping.adjust(model)
+    misses = [image.project_point(model.point3D(p.point3D_id).xyz) - p.xy for p in image.get_observation_points2D()]
+    assert np.median(np.linalg.norm(misses, axis=1)) < 0.05
+
+
 def test_a_thousand_shuffled_images_are_paired_with_their_neighbours_and_few_others():
     random = torch.Generator().manual_seed(0)
     along_a_street = torch.randint(256, (10_200, 128), generator=random, dtype=torch.uint8)

@@ -117,7 +117,8 @@ def adjust(model: pycolmap.Reconstruction, fixed: Collection[int] = (), refine_l
         print_summary=False, refine_focal_length=refine_lenses, refine_extra_params=refine_lenses
     )
     config = pycolmap.BundleAdjustmentConfig()
-    options.ceres.loss_function_type = pycolmap.LossFunctionType.SOFT_L1
+    # Under a milder loss, a few wrong matches drag a weakly matched camera away.
+    options.ceres.loss_function_type = pycolmap.LossFunctionType.CAUCHY
     limits = {"max_num_iterations": 30, "function_tolerance": 1e-4, "num_threads": torch.get_num_threads()}
     options.ceres.solver_options.mergedict(limits)
     for image_id in model.reg_image_ids():

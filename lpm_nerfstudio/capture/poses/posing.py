@@ -22,7 +22,7 @@ from lpm_nerfstudio.capture.progress import in_parallel
 from lpm_nerfstudio.capture.scene import Capture, Photograph, note
 from lpm_nerfstudio.store import cached
 
-VERSION = 7
+VERSION = 8
 """Raise it when the same photographs would give another model."""
 
 
