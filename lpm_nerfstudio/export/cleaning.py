@@ -30,6 +30,8 @@ _HAZE_VIEWS, _SOLID = 12, 0.75
 _SOLIDIFYING_STEPS = 200
 _GROUND, _SHADOW = 0.06, 0.015
 """How far above its level the ground reaches, and the shadow on it, as shares of the subject's size."""
+_LITTLE_GROUND = 0.01
+"""A share of the Gaussians. More is ground that the cameras saw, as between the objects of a group, and it stays."""
 _SH_C0 = 0.28209479177387814
 
 
@@ -168,7 +170,9 @@ def _without_crumbs(gaussians: Gaussians, box: Box) -> Gaussians:
     is_low = points[:, 2] < box.ground + _GROUND * size
     gaps = torch.from_numpy(KDTree(points).query(points[is_low], [2 * _NEIGHBOURS])[0][:, 0])
     is_low[is_low.clone()] = gaps > 3 * gaussians.scales.cpu()[is_low].amax(1).clamp(min=size / 100)
-    is_low |= points[:, 2] < box.ground + _SHADOW * size
+    on_ground = points[:, 2] < box.ground + _SHADOW * size
+    if on_ground.float().mean() < _LITTLE_GROUND:
+        is_low |= on_ground
     return gaussians[~is_low.to(gaussians.means.device)]
 
 

@@ -19,12 +19,13 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 
 from lpm_nerfstudio.bench.export import Target, compare
-from lpm_nerfstudio.export.cleaning import Selection
+from lpm_nerfstudio.export.cleaning import Selection, _without_crumbs
 from lpm_nerfstudio.export.command import Settings
 from lpm_nerfstudio.export.command import export as export_run
 from lpm_nerfstudio.export.coordinates import Placement
 from lpm_nerfstudio.plugin.stored_run import StoredRun
 from lpm_nerfstudio.render.types import Gaussians
+from lpm_nerfstudio.subject import Box
 
 HELD_OUT = "00000.png", "00008.png"
 SMALL = "--max-gaussians", 400, "--refit-steps", 100
@@ -121,6 +122,15 @@ def test_a_subject_is_cut_from_its_table_and_stays_cut_when_shrunk(trained, tmp_
     assert len(points) == 200
     assert points[:, :2].norm(dim=1).max() < 2  # the table's radius
     assert points[:, 2].min() > -0.3 and points[:, 2].max() > 0.8
+
+
+@pytest.mark.parametrize(("on_ground", "left"), [(5, 0), (300, 300)])
+def test_a_shadow_under_a_subject_goes_and_the_table_between_objects_stays(trained, on_ground, left):
+    gaussians = StoredRun(trained).gaussians[torch.zeros(1000, dtype=torch.long)]
+    gaussians.means[:], gaussians.scales[:] = torch.rand(1000, 3) / 2 + 0.1, 0.1
+    gaussians.means[:on_ground, 2] = 0
+    kept = _without_crumbs(gaussians, Box((0, 0, 0), (0, 0, 0), (1, 1, 1), ground=0))
+    assert len(kept) == 1000 - on_ground + left
 
 
 def test_cleaning_removes_floaters_and_keeps_the_scene(trained):
