@@ -223,6 +223,7 @@ def load_tensors(path: Path, device: str) -> Any:
 
 _LEAST_RESOLUTION, _MOST_RESOLUTION = 64, 2048  # the ends of the Max res slider
 _LEAST_SIDE = 8
+_ATTEMPTS = 3
 _DEPTH_BUFFER, _FAR = "gl_z_buf_depth", 1e3
 _NOT_PICTURES = _DEPTH_BUFFER, "background"
 _REMOTE_SCRIPT = re.compile(rb'<script[^>]*src="https?://[^>]*></script>')
@@ -330,6 +331,12 @@ class _RenderThread(RenderStateMachine):
                     reported.add(repr(error))
                     traceback.print_exc()
                     self.client.add_notification("This view could not be drawn", str(error))
+
+    def action(self, action: RenderAction) -> None:
+        """It fails if this thread takes the pending action meanwhile, and its caller may be the training loop."""
+        for _ in range(_ATTEMPTS):
+            with suppress(AttributeError):
+                return super().action(action)
 
     def _calculate_image_res(self, aspect_ratio: float) -> tuple[int, int]:
         height, width = super()._calculate_image_res(aspect_ratio)
@@ -459,7 +466,7 @@ def _require_viewer_hooks() -> None:
             "populate_export_tab",
         ],
         stock_viewer.Viewer: ["handle_new_client", "_trigger_rerender"],
-        RenderStateMachine: ["_calculate_image_res", "_render_img"],
+        RenderStateMachine: ["action", "_calculate_image_res", "_render_img"],
         ControlPanel: ["max_res", "update_output_options"],
         render_panel.CameraPath: ["update_spline"],
         viser.infra.WebsockServer: ["register_handler", "queue_message", "_handle_incoming_message"],

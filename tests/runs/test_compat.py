@@ -147,3 +147,17 @@ def test_nothing_is_left_for_the_garbage_collector_at_exit(monkeypatch):
         assert len(gc.get_objects()) < 1000 < gc.get_freeze_count()
     finally:
         gc.unfreeze()
+
+
+def test_an_action_that_the_render_thread_takes_at_once_raises_nothing():
+    class Hasty(compat._RenderThread):
+        next_action = property(lambda _: None, lambda _, action: action and taken.append(action))
+
+    taken, step = [], compat.RenderAction("step", None)
+    thread = Hasty(None, 1.0, None)
+    thread.state = "high"
+    with pytest.raises(AttributeError):
+        compat.RenderStateMachine.action(thread, step)
+    taken.clear()
+    thread.action(step)
+    assert step in taken
