@@ -30,6 +30,7 @@ from lpm_nerfstudio.zones.zones import Zones, find_zones
 _FEWEST_SEEDS = 200
 _SEEDED_SHARE = 0.7  # of the budget; the rest is for growth
 _MOST_SPARED = 0.05  # of the Gaussians, in one round: two that hide each other both seem needless
+_MOST_REPLACED = 0.1  # As many are pruned as are densified, and far more than this leaves holes.
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,8 @@ def occluders(members: Membership, config: LpmConfig) -> Marked:
 def growing(population: Population, members: Membership, config: LpmConfig, rule: Densifier) -> Marked:
     """Gaussians in a zone that pass the lowered threshold."""
     passing = (members.inside | config.everywhere) & (population.gradients > config.threshold_factor * rule.threshold)
-    return highest(population.gradients, passing, int(config.most_densified * len(population)))
+    share = min(config.most_densified, _MOST_REPLACED if config.prune else 1)
+    return highest(population.gradients, passing, int(share * len(population)))
 
 
 def least_needed(population: Population, among: Marked, count: int, spare_share: float) -> Marked:
