@@ -42,7 +42,7 @@ def prepare(parameter: Tensor, state: dict[str, Tensor], lr: float, betas: tuple
     (beta1, beta2), step, shape = betas, int(steps), (len(parameter), parameter.shape[1:].numel())
     correction = (1 - beta2**step) ** 0.5
     settings = float(lr * correction / (1 - beta1**step)), eps * correction, float(beta1), float(beta2)
-    return Update(*(each.reshape(shape) for each in arrays), *settings)  # type: ignore[call-arg]
+    return Update(*(each.reshape(shape) for each in arrays), *settings)  # type: ignore[call-arg, arg-type]
 
 
 @inline
