@@ -10,7 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
@@ -117,6 +117,12 @@ def clean_copy() -> Path:
     return source
 
 
+def require_all(jobs: list[Future]) -> None:
+    """Shows every failure, since each environment takes minutes."""
+    if failures := [str(error) for job in jobs if (error := job.exception())]:
+        raise SystemExit("\n".join(failures))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=["oldest", "main", "newest"])
@@ -136,8 +142,8 @@ def main() -> None:
             environment.build()
         environment.install(source)
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(Environment.test, chosen))
-        list(pool.map(lambda pair: Environment.open_run_of(*pair), permutations(chosen, 2)))
+        require_all([pool.submit(each.test) for each in chosen])
+        require_all([pool.submit(first.open_run_of, second) for first, second in permutations(chosen, 2)])
 
 
 if __name__ == "__main__":
