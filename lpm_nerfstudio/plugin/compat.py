@@ -271,7 +271,8 @@ class _PrivateServer(viser.infra.WebsockServer):
     def queue_message(self, message: viser.infra.Message) -> None:
         if hasattr(message, "titlebar_content"):
             message.titlebar_content = None  # Its logo is on the web.
-        super().queue_message(message)
+        # Viser 0.2.7 puts a message off while another thread sends, so later ones can overtake it.
+        getattr(self, "unsafe_send_message", super().queue_message)(message)
 
     def _handle_incoming_message(self, client_id: viser.infra.ClientId, message: viser.infra.Message) -> Any:
         """A colour that is half typed arrives as NaN, and would print a traceback."""

@@ -15,6 +15,7 @@ from nerfstudio.configs import external_methods
 from nerfstudio.engine.trainer import TrainerConfig
 from nerfstudio.scripts.viewer import run_viewer
 from nerfstudio.utils import eval_utils
+from viser._messages import GuiUpdateMessage
 
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin import compat
@@ -161,3 +162,13 @@ def test_an_action_that_the_render_thread_takes_at_once_raises_nothing():
     taken.clear()
     thread.action(step)
     assert step in taken
+
+
+def test_no_message_to_the_browsers_is_put_off(tmp_path):
+    server = compat._PrivateServer(False, http_server_root=tmp_path, host="127.0.0.1", port=0, verbose=False)
+    server.start()
+    message = GuiUpdateMessage("control", {"visible": False})
+    with server.atomic():
+        server.queue_message(message)
+        assert message in server._broadcast_buffer.message_from_id.values()
+    server.stop()
