@@ -24,7 +24,7 @@ from lpm_nerfstudio.plugin.runs.origin import Origin
 from lpm_nerfstudio.plugin.runs.resume import TRAINED_START, without_derived
 from lpm_nerfstudio.shell import command_line
 
-_SHORTEST_EXTENSION, _STEPS_PER_NEW_VIEW = 0.15, 10
+_SHORTEST_EXTENSION, _STEPS_PER_NEW_VIEW = 0.27, 10
 
 
 @dataclass(frozen=True)
