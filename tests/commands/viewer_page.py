@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image
 
+from try_commands import serves_a_page
+
 PATIENCE = 180  # seconds: enough to compile the kernels on a busy machine
 FEW_FRAMES = """
     window.requestAnimationFrame = callback => setTimeout(() => callback(performance.now()), 150);
@@ -31,8 +33,7 @@ def viewer(page, command, log):
 
         def listening():
             assert run.poll() is None, log.read_text()
-            with socket.socket() as client:
-                return client.connect_ex(("127.0.0.1", port)) == 0
+            return serves_a_page(port)  # Viser 1.0 logs a traceback for a connection that asks for nothing.
 
         try:
             wait_until(listening)
