@@ -43,9 +43,9 @@ $(BIN)/pip:
 	"$(PYTHON)" -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable .
+	$(BIN)/pip install --prefer-binary --editable .
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --prefer-binary --editable '.[dev]'
 	touch .venv/.installed $@

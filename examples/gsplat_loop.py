@@ -25,7 +25,7 @@ def train(views: lpm_ns.Views, images: Tensor, points: Tensor | None = None, ste
     params = {name: torch.nn.Parameter(values.to(device)) for name, values in first.items()}
     rates = RATES | {"means": RATES["means"] * extent}
     optimizers = {name: torch.optim.Adam([params[name]], rates[name], eps=1e-15) for name in params}
-    # gsplat's DefaultStrategy, holding LPM. SampledStrategy and McmcStrategy take it in the same way.
+    # gsplat's DefaultStrategy, holding LPM. docs/method.md says what the other growth rules need.
     strategy = lpm_ns.ThresholdStrategy(refine_start_iter=steps // 60, refine_stop_iter=steps // 2, lpm=lpm)
     strategy.check_sanity(params, optimizers)
     state, black = strategy.initialize_state(scene_scale=extent), torch.zeros(3, device=device)

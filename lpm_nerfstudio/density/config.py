@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class LpmConfig:
-    """Localized Points Management."""
+    """Localized Points Management. `enabled`, `seed` and a `dense_views` of None are for ns-train alone."""
 
     enabled: bool = True
     """Trace errors to 3D zones and repair them. Without it nothing is matched."""
@@ -22,18 +22,18 @@ class LpmConfig:
     dense_views: int | None = 0
     """How many views, spread over the capture, are matched at every pixel. None: one for 30 steps, and at least 24."""
     anchor_weight: float = 0.0
-    """The weight of a loss that holds the rendered depth to the matches, on every other step."""
+    """The weight of a loss that holds the rendered depth to the matches. ns-train takes it on every other step."""
     views_per_round: int = 8
     """How many of the steps before each refinement give an error map."""
     error_quantile: float = 0.4
     """A pixel is flagged when its error is above this quantile of its image's."""
     patch_share: float = 0.85
     """A patch is wrong when more than this share of its pixels is flagged."""
-    least_error: float = 0.0
+    min_error: float = 0.0
     """A wrong patch also has at least this mean error, as a share of its image's brightness."""
     everywhere: bool = False
-    """A control for benchmarks: every Gaussian counts as in a zone."""
-    spare_share: float = 0.0
+    """A control for benchmarks: densify anywhere. Insertion and the reset still use the zones."""
+    redundant_share: float = 0.0
     """A round also prunes the Gaussians whose contribution is below this share of the median."""
     threshold_factor: float = 0.5
     """The gradient that densifies in a zone, as a share of densify-grad-thresh."""
@@ -49,4 +49,4 @@ class LpmConfig:
     @property
     def error_limits(self) -> dict:
         """As `error_map` takes them."""
-        return {"quantile": self.error_quantile, "share": self.patch_share, "least": self.least_error}
+        return {"quantile": self.error_quantile, "share": self.patch_share, "least": self.min_error}

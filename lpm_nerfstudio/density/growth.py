@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lpm_nerfstudio.density.dome import Dome
-from lpm_nerfstudio.density.lpm import Densifier, Lpm, Round
+from lpm_nerfstudio.density.lpm import RoundContext, Lpm, Round
 from lpm_nerfstudio.density.operations import Offspring, clone_or_split
 from lpm_nerfstudio.density.population import Marked, Optimizers, Population, State, finite_rows
 from lpm_nerfstudio.density.priors import penalised_where_drawn
@@ -33,7 +33,7 @@ _BYTES_EACH = 2500  # 944 for parameters, gradients and moments; the rest for dr
 
 @dataclass
 class GrowthRule(Strategy):
-    """A gsplat strategy that keeps to a budget and can hold LPM. Settings have the names of gsplat's `DefaultStrategy`.
+    """A gsplat strategy that keeps to a budget and can hold LPM. Settings that gsplat also has keep its names.
 
     `step_post_backward` is `refine`, `run_lpm` and `end_step`, which a trainer may also call one by one.
     """
@@ -44,7 +44,7 @@ class GrowthRule(Strategy):
     refine_stop_iter: int = 15_000
     refine_every: int = 100
     refinements_per_reset: int | None = None
-    """Between global opacity resets."""
+    """Between global opacity resets. `use_views` turns it into `ThresholdStrategy`'s `reset_every`."""
     absgrad: bool = False
     opacity_penalty: float = 0.0
     scale_penalty: float = 0.0
@@ -54,7 +54,7 @@ class GrowthRule(Strategy):
 
     RESOLUTION_STEPS: ClassVar[int] = 3_000
     """How long a run of 30,000 steps stays at each reduced resolution."""
-    IS_LOCAL: ClassVar[bool] = False
+    UPDATES_VISIBLE_ONLY: ClassVar[bool] = False
     """Whether neighbours are kept together in memory, and a step may leave alone what its view does not see."""
 
     @classmethod
@@ -95,9 +95,9 @@ class GrowthRule(Strategy):
         mask: Float[Tensor, "height width 1"] | None = None,
     ) -> None:
         """Shows LPM this step's picture if a round is near, so that a round need render nothing of its own."""
-        wait = -step % self.refine_every
-        if self.lpm is not None and self.refines_at(step + wait):
-            self.lpm.observe(state, wait, view_id, world_to_camera, intrinsics, rendered, photograph, mask)
+        steps_to_round = -step % self.refine_every
+        if self.lpm is not None and self.refines_at(step + steps_to_round):
+            self.lpm.observe(state, steps_to_round, view_id, world_to_camera, intrinsics, rendered, photograph, mask)
 
     def step_pre_backward(self, params: Params, optimizers: Optimizers, state: State, step: int, info: dict) -> None:
         """Keeps the gradients on screen, and those of the opacities, which a loop may clear too early."""
@@ -129,7 +129,7 @@ class GrowthRule(Strategy):
         """A round follows each refinement, so what it fades has until the next cull to recover."""
         if self.lpm is not None and self.refines_at(step):
             room = self.room(population)
-            rule = Densifier(self.grow_grad2d, self._densify_in_zones, room, self.refine_every, step, self.dome)
+            rule = RoundContext(self.grow_grad2d, self._densify_in_zones, room, self.refine_every, step, self.dome)
             self._within_memory(self.lpm.run_round, population, rule)
 
     def end_step(self, population: Population, step: int) -> None:
@@ -142,7 +142,7 @@ class GrowthRule(Strategy):
         if step % self.refine_every == 0:
             self._within_memory(remove_non_finite, population)
         self._within_memory(self._perturb, population, step)
-        if self.IS_LOCAL and (self.refines_at(step) or not population.state["is_sorted"]):
+        if self.UPDATES_VISIBLE_ONLY and (self.refines_at(step) or not population.state["is_sorted"]):
             self._within_memory(sort_by_position, population)
 
     def refines_at(self, step: int) -> bool:

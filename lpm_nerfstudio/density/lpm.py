@@ -29,12 +29,12 @@ from lpm_nerfstudio.zones.zones import Zones, find_zones
 
 _FEWEST_SEEDS = 200
 _SEEDED_SHARE = 0.7  # of the budget; the rest is for growth
-_MOST_SPARED = 0.05  # of the Gaussians, in one round: two that hide each other both seem needless
+_MOST_REDUNDANT = 0.05  # of the Gaussians, in one round: two that hide each other both seem needless
 _MOST_REPLACED = 0.1  # As many are pruned as are densified, and far more than this leaves holes.
 
 
 @dataclass(frozen=True)
-class Densifier:
+class RoundContext:
     """What LPM takes from the growth rule that holds it."""
 
     threshold: float
@@ -86,16 +86,16 @@ class Lpm:
         self._anchors = Anchors.of(self.matches, self.views) if self.config.anchor_weight else None
 
     def seed_gaussians(
-        self, points: tuple[Tensor, Tensor] | None = None, sh_degree: int = 3, most: int | None = None
+        self, points: tuple[Tensor, Tensor] | None = None, sh_degree: int = 3, max_gaussians: int | None = None
     ) -> Rows | None:
         """Gaussians to start from, given the capture's own points and colours. None if the matches add nothing."""
         surface = self._surface if self._surface is not None and len(self._surface) >= _FEWEST_SEEDS else None
         if surface is not None:
             points = points if has_points(points) else matched_points(self.matches, self.views)
-            return surface_gaussians(surface, points, sh_degree, most and int(_SEEDED_SHARE * most))
+            return surface_gaussians(surface, points, sh_degree, max_gaussians and int(_SEEDED_SHARE * max_gaussians))
         if has_points(points) or (points := matched_points(self.matches, self.views)) is None:
             return None
-        return initial_gaussians(*points, sh_degree, most)
+        return initial_gaussians(*points, sh_degree, max_gaussians)
 
     def anchor_loss(self, view_id: int, depth: Tensor, alpha: Tensor) -> Float[Tensor, ""]:
         """Holds a view's rendered depth to its matches."""
@@ -103,14 +103,14 @@ class Lpm:
             return depth.new_zeros(())
         return self.config.anchor_weight * self._anchors.loss(view_id, depth, alpha)
 
-    def observe(self, state: State, wait: int, view_id: int, *picture: Any) -> None:
-        """Keeps a view's error map if the next round, which is `wait` steps away, will want it."""
-        if self._is_wanted(view_id, wait):
+    def observe(self, state: State, steps_to_round: int, view_id: int, *picture: Any) -> None:
+        """Keeps a view's error map if the next round will want it."""
+        if self._is_wanted(view_id, steps_to_round):
             latest = error_map(view_id, *picture, **self.config.error_limits)
             others = [other for other in state["error_maps"] if other["view_id"] != view_id]
             state["error_maps"] = [*others, latest][-self.config.views_per_round :]
 
-    def run_round(self, population: Population, rule: Densifier) -> None:
+    def run_round(self, population: Population, rule: RoundContext) -> None:
         """Finds the zones of the errors seen since the last round, and repairs them."""
         state = population.state
         maps, state["error_maps"] = state["error_maps"], []
@@ -122,20 +122,21 @@ class Lpm:
             state["last_round"] = self.last_round.counts
             forget_contributions(state, passes=rule.interval / len(self.views))
 
-    def _is_wanted(self, view_id: int, wait: int) -> bool:
+    def _is_wanted(self, view_id: int, steps_to_round: int) -> bool:
         """Only some views of a long recording are matched, so a round has to look further back for them."""
-        return view_id in self._matched and wait * len(self._matched) < self.config.views_per_round * len(self.views)
+        steps_wanted = self.config.views_per_round * len(self.views) / len(self._matched)
+        return view_id in self._matched and steps_to_round < steps_wanted
 
 
-def repair(population: Population, zones: Zones, config: LpmConfig, rule: Densifier, host: Host) -> Round:
+def repair(population: Population, zones: Zones, config: LpmConfig, rule: RoundContext, host: Host) -> Round:
     """Applies the paper's four operations in the zones."""
     means = population.params["means"]
     members = locate(partial(host.positions, population.params), population.widths, zones, config.reset_margin)
     faded = occluders(members, config) & config.reset
     grown = growing(population, members, config, rule) & config.densify
     empty = indices((members.populations == 0) & config.insert)
-    spared = grown if rule.dome is None else grown | rule.dome.contains(means)
-    pruned = least_needed(population, ~spared & config.prune, int(grown.sum()) + len(empty), config.spare_share)
+    protected = grown if rule.dome is None else grown | rule.dome.contains(means)
+    pruned = least_needed(population, ~protected & config.prune, int(grown.sum()) + len(empty), config.redundant_share)
     room = rule.room + int(pruned.sum())
     empty = empty[:room]
     grown = highest(population.gradients, grown, room - len(empty))
@@ -154,18 +155,18 @@ def occluders(members: Membership, config: LpmConfig) -> Marked:
     return (members.occlusions >= config.reset_views) & ~members.inside
 
 
-def growing(population: Population, members: Membership, config: LpmConfig, rule: Densifier) -> Marked:
+def growing(population: Population, members: Membership, config: LpmConfig, rule: RoundContext) -> Marked:
     """Gaussians in a zone that pass the lowered threshold."""
     passing = (members.inside | config.everywhere) & (population.gradients > config.threshold_factor * rule.threshold)
     share = min(config.most_densified, _MOST_REPLACED if config.prune else 1)
     return highest(population.gradients, passing, int(share * len(population)))
 
 
-def least_needed(population: Population, among: Marked, count: int, spare_share: float) -> Marked:
+def least_needed(population: Population, among: Marked, count: int, redundant_share: float) -> Marked:
     """At least `count` Gaussians that add least to the pictures, from the whole scene.
 
     Taken only from the zones, or only from outside them, they would leave holes.
     """
     worth = contributions(population.state)
-    spare = min(int((among & (worth < spare_share * worth.median())).sum()), int(_MOST_SPARED * len(population)))
-    return highest(-worth, among, max(count, spare))
+    redundant = int((among & (worth < redundant_share * worth.median())).sum())
+    return highest(-worth, among, max(count, min(redundant, int(_MOST_REDUNDANT * len(population)))))

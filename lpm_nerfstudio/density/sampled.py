@@ -12,7 +12,7 @@ from lpm_nerfstudio.views import Views
 
 @dataclass
 class SampledStrategy(GrowthRule):
-    """The threshold says how many Gaussians are added. Which are split is drawn by squared gradient."""
+    """The threshold says how many Gaussians are added. Those to split are sampled by squared gradient."""
 
     growth_share: float = 0.15
     """New Gaussians in a refinement, for each whose gradient is above the threshold."""
@@ -23,7 +23,7 @@ class SampledStrategy(GrowthRule):
     _steps_per_pass: float | None = field(default=None, init=False)
 
     RESOLUTION_STEPS = 5_000
-    IS_LOCAL = True
+    UPDATES_VISIBLE_ONLY = True
 
     @classmethod
     def defaults(cls, run_length: int) -> dict[str, float]:
@@ -49,8 +49,9 @@ class SampledStrategy(GrowthRule):
         # Spent at this pace, the budget lasts until the last refinement, and most of it is in use early.
         refinements_left = (self.refine_stop_iter - 1 - step) // self.refine_every + 1
         allowed = 2 * (self.room(population) + int(culled.sum())) // (refinements_left + 1)
-        lots = gradients.square() / torch.empty_like(gradients).exponential_()  # The highest are a weighted sample.
-        return split_lengthwise(population, highest(lots, (gradients > 0) & ~culled, min(wanted, allowed)))
+        # The highest of these are a sample with probability proportional to the squared gradient.
+        sampling_keys = gradients.square() / torch.empty_like(gradients).exponential_()
+        return split_lengthwise(population, highest(sampling_keys, (gradients > 0) & ~culled, min(wanted, allowed)))
 
     def _culled(self, population: Population) -> Marked:
         culled = torch.zeros_like(population.opacities, dtype=torch.bool)

@@ -49,7 +49,7 @@ _RANGES = {
     Range(0, 4, above=True): "camera_res_scale_factor",
     Range(above=True): "camera_frustum_scale random_scale max_angular_size "
     "cull_scale_thresh cull_screen_size eps max_norm lr_final decay scale_factor scene_scale",
-    Range(0, 1): "ssim_lambda most_densified spare_share",
+    Range(0, 1): "ssim_lambda most_densified redundant_share",
     Range(0, 1, above=True): "train_split_fraction",
     Range(0, 1, below=True): "patch_share beta2",
     Range(0, 1, above=True, below=True): "error_quantile reset_opacity",

@@ -49,7 +49,7 @@ _MOST_SEEDS_AT_FIRST = 500_000  # before the budget is known
 
 
 class LpmModel(SplatfactoModel):
-    """Replaces the methods of Splatfacto that need CUDA or the network. Its parameters and settings are unchanged."""
+    """Splatfacto with a replaceable renderer and growth rule, LPM, and corrections for the photographs."""
 
     config: LpmModelConfig
 

@@ -85,7 +85,7 @@ class LpmModelConfig(SplatfactoModelConfig):
     scale_penalty: float | None = None
     """The weight of the mean size in the loss. None: 0.01 for mcmc, else 0."""
     harmonic_decay: float = 0.0
-    """View-dependent colour that no photograph needs shrinks by e to this power, up to stop-priors-at."""
+    """Weight decay on the higher SH bands: a total factor of exp(-this) by stop-priors-at."""
     limit_colours: bool = False
     """Keeps each Gaussian's mean colour between black and white."""
     max_angular_size: float | None = None
@@ -184,7 +184,7 @@ class DecayConfig(ExponentialDecaySchedulerConfig):
 
 @dataclass
 class AnnealConfig(SchedulerConfig):
-    """A learning rate that is given for 3,000 steps and a scene 1 unit away. It follows both, and falls at the end."""
+    """The rate is given for 3,000 steps and a scene depth of 1. It is rescaled to the run, and falls at its end."""
 
     decay: float = 1.0
     """A further factor, reached exponentially over the run."""

@@ -28,10 +28,11 @@ class Zones:
 
     spheres: Balls
     surfaces: Balls
-    """The region itself, at the depth of its matches. A sphere is long, and its centre can be well off the surface."""
+    """The region itself, at the depth of its matches. The cones' intersection is long, so its centre can be far off."""
     colours: Float[Tensor, "zones 3"]
     """What the photograph shows in the region."""
     areas: Int[Tensor, " zones"]
+    """In patches."""
     errors: Float[Tensor, " zones"]
     """The mean in the region, as a share of its image's mean brightness."""
     sights: tuple[ViewCircles, ViewCircles]
@@ -42,6 +43,7 @@ class Zones:
     labels: Int[Tensor, "maps grid grid"]
     """For each of `views` and each of its patches, the zone that it led to, or -1."""
     clearances: Float[Tensor, "maps levels grid grid"]
+    """The depth of the nearest match within 1, 2, 4… patches of each patch. Space in front of it is empty."""
 
     def __len__(self) -> int:
         return len(self.areas)

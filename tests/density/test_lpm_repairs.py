@@ -70,7 +70,7 @@ def test_as_many_are_pruned_as_added_and_the_hidden_go_first():
 def test_needless_gaussians_are_spared_and_the_picture_stays():
     wall = painted_wall()
     hidden = wall | {"means": wall["means"] + torch.tensor([0, 0, 0.05]), "opacities": wall["opacities"] - 4}
-    spared, kept = (Training(joined(wall, hidden), lpm={"spare_share": share}).run(50) for share in (0.9, 0))
+    spared, kept = (Training(joined(wall, hidden), lpm={"redundant_share": share}).run(50) for share in (0.9, 0))
     assert len(spared.population) < 0.9 * len(kept.population)
     assert spared.error() < 1e-3
 
@@ -79,7 +79,7 @@ def test_a_scene_that_is_right_has_no_zones_and_a_hole_has_some():
     wall = painted_wall()
     nearly_right = wall | {"features_dc": wall["features_dc"] + 0.05 * wall["means"][:, :1].sin()}
     zones = [
-        Training(start, lpm={"least_error": least}).run(12).state["last_round"]["zones"]
+        Training(start, lpm={"min_error": least}).run(12).state["last_round"]["zones"]
         for start, least in [(nearly_right, 0), (nearly_right, 0.08), (holed_wall(), 0.08)]
     ]
     assert zones[1] == 0 < min(zones[0], zones[2])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lpm_nerfstudio.density.config import LpmConfig
-from lpm_nerfstudio.density.lpm import Densifier, repair
+from lpm_nerfstudio.density.lpm import RoundContext, repair
 from lpm_nerfstudio.density.operations import split_lengthwise
 from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.density.rig import Rig
@@ -106,7 +106,7 @@ def repaired(params):
             population,
             zones,
             LpmConfig(prune=False, reset_views=1),
-            Densifier(0.1, split_lengthwise, 10, 100, 100),
+            RoundContext(0.1, split_lengthwise, 10, 100, 100),
             HOST,
         )
 

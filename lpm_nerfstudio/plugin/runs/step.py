@@ -67,7 +67,7 @@ class Stepper:
         model, optimizers = self._model, self._optimizers
         if any(optimizers.config[name]["optimizer"].max_norm is not None for name in model.gauss_params):
             return  # Clipping needs whole gradients.
-        is_local = model.strategy.IS_LOCAL and not model.host.moves
+        is_local = model.strategy.UPDATES_VISIBLE_ONLY and not model.host.moves
         if is_local and model.share_in_view < _RARELY_SEEN:
             self._block_index = BlockIndex()
             fit_to_batch(optimizers, _STEPS_PER_VISIT, model.gauss_params)
