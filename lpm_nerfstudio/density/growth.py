@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lpm_nerfstudio.density.dome import Dome
-from lpm_nerfstudio.density.lpm import RoundContext, Lpm, Round
+from lpm_nerfstudio.density.lpm import Lpm, Round, RoundContext
 from lpm_nerfstudio.density.operations import Offspring, clone_or_split
 from lpm_nerfstudio.density.population import Marked, Optimizers, Population, State, finite_rows
 from lpm_nerfstudio.density.priors import penalised_where_drawn
@@ -44,7 +44,7 @@ class GrowthRule(Strategy):
     refine_stop_iter: int = 15_000
     refine_every: int = 100
     refinements_per_reset: int | None = None
-    """Between global opacity resets. `use_views` turns it into `ThresholdStrategy`'s `reset_every`."""
+    """Between global opacity resets. It overrides gsplat's `reset_every`."""
     absgrad: bool = False
     opacity_penalty: float = 0.0
     scale_penalty: float = 0.0

@@ -19,6 +19,9 @@ from lpm_nerfstudio.views import Matches, Views
 class ThresholdStrategy(GrowthRule, DefaultStrategy):
     """gsplat's `DefaultStrategy`, with its settings, within a budget."""
 
+    def __post_init__(self) -> None:
+        self._count_reset_in_steps()
+
     @classmethod
     def defaults(cls, run_length: int) -> dict[str, float]:
         sizes = {"grow_scale3d": 0.01, "grow_scale2d": 0.05, "prune_scale3d": 0.5, "prune_scale2d": 0.15}
@@ -27,8 +30,7 @@ class ThresholdStrategy(GrowthRule, DefaultStrategy):
 
     def use_views(self, views: Views, ranks: int = 1) -> None:
         """After a reset Splatfacto waits until it has seen every view, which with thousands would be for ever."""
-        if self.refinements_per_reset is not None:
-            self.reset_every = self.refinements_per_reset * self.refine_every
+        self._count_reset_in_steps()
         one_pass = math.ceil(len(views) / ranks) + self.refine_every
         self.pause_refine_after_reset = min(one_pass, self.reset_every // 2, self.refine_stop_iter // 2)
 
@@ -40,6 +42,10 @@ class ThresholdStrategy(GrowthRule, DefaultStrategy):
 
     def refines_at(self, step: int) -> bool:
         return super().refines_at(step) and step % self.reset_every >= self.pause_refine_after_reset
+
+    def _count_reset_in_steps(self) -> None:
+        if self.refinements_per_reset is not None:
+            self.reset_every = self.refinements_per_reset * self.refine_every
 
     def _grow_and_cull(self, population: Population, step: int) -> None:
         remove_non_finite(population)
@@ -82,5 +88,6 @@ class LpmStrategy(ThresholdStrategy):
     matches: Matches | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.views is not None and self.matches is not None:
             self.lpm = Lpm(self.views, self.matches)
