@@ -13,7 +13,7 @@ import torch
 
 from lpm_nerfstudio.cuda_build import compiler_wheels_command, has_matching_compiler, load_gsplat
 from lpm_nerfstudio.errors import UserError
-from lpm_nerfstudio.shell import command_line
+from lpm_nerfstudio.shell import command_line, pip_command
 
 Version = tuple[int, int]
 
@@ -106,7 +106,7 @@ def gsplat_problem() -> Problem | None:
 
 def _after_failed_build(error: Exception) -> str:
     if "pkg_resources" in str(error):  # Early versions of torch build with it.
-        return _pip("install", "setuptools<70")
+        return pip_command("install", "setuptools<70")
     if not has_matching_compiler():
         return _get_a_compiler()
     if sys.platform == "win32":
@@ -137,8 +137,9 @@ def _needs_another_torch(cause: str, card: Version | None, driver: Version) -> P
         if cuda <= driver[0] and (card is None or oldest <= card <= newest):
             # pip would otherwise keep the installed one. PyPI has one build only, and on Windows it is the CPU's.
             index = f"https://download.pytorch.org/whl/{build}"
-            remove = _pip("uninstall", "-y", "torch", "torchvision")
-            return Problem(cause, f"{remove}\n{_pip('install', _TORCH, 'torchvision', '--index-url', index)}")
+            remove = pip_command("uninstall", "-y", "torch", "torchvision")
+            install = pip_command("install", _TORCH, "torchvision", "--index-url", index)
+            return Problem(cause, f"{remove}\n{install}")
     return Problem(cause, _NEWER_DRIVER)
 
 
@@ -166,7 +167,3 @@ def _nvidia_smi(*arguments: str) -> str:
 def _version_in(text: str) -> Version | None:
     found = re.search(r"(\d+)\.(\d+)", text)
     return (int(found[1]), int(found[2])) if found else None
-
-
-def _pip(*arguments: str) -> str:
-    return command_line([sys.executable, "-m", "pip", *arguments])

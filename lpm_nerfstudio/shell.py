@@ -11,3 +11,7 @@ def command_line(words: Iterable[object]) -> str:
     if sys.platform != "win32":
         return shlex.join(map(str, words))
     return " ".join(word if re.fullmatch(r"[\w./\\:=+-]+", word) else f'"{word}"' for word in map(str, words))
+
+
+def pip_command(*arguments: str) -> str:
+    return command_line([sys.executable, "-m", "pip", *arguments])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from lpm_nerfstudio.cache import cache_folder
-from lpm_nerfstudio.shell import command_line
+from lpm_nerfstudio.shell import command_line, pip_command
 from lpm_nerfstudio.store import SIZE_LIMIT, size_of
 from lpm_nerfstudio.system_packages import install_advice, missing_libraries
 
@@ -51,7 +51,7 @@ def _torch() -> Finding:
         torch.zeros(1).numpy()
     except RuntimeError:
         detail = f"{torch.__version__} does not work with NumPy {version('numpy')}"
-        return Finding("torch", detail, command_line([sys.executable, "-m", "pip", "install", "numpy<2"]))
+        return Finding("torch", detail, pip_command("install", "numpy<2"))
     return Finding("torch", f"{torch.__version__}, {torch.get_num_threads()} CPU threads")
 
 
@@ -84,8 +84,12 @@ def _ffmpeg() -> Finding:
 
 
 def _matcher_weights() -> Finding:
-    from lpm_nerfstudio.matching.lightglue import WEIGHTS, weights_folder
-
+    try:
+        from lpm_nerfstudio.matching.lightglue import WEIGHTS, weights_folder
+    except ImportError as error:
+        detail = f"kornia cannot be imported ({error}); the other matchers do not need it"
+        fix = pip_command("install", "--force-reinstall", "--no-deps", f"kornia=={version('kornia')}", "kornia-rs")
+        return Finding("LightGlue", detail, fix, is_optional=True)
     folder = weights_folder()
     if all((folder / name).is_file() for name in WEIGHTS):
         return Finding("matcher weights", f"in {folder}")

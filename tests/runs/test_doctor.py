@@ -1,4 +1,5 @@
 import shlex
+import sys
 
 import pytest
 import torch
@@ -30,6 +31,14 @@ def problems(capsys):
 def test_missing_weights_are_no_failure(programs, capsys):
     Doctor().main()
     assert "optional matcher weights" in capsys.readouterr().out
+
+
+def test_a_broken_kornia_is_reported_and_the_checks_go_on(programs, monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "lpm_nerfstudio.matching.lightglue", raising=False)
+    monkeypatch.setitem(sys.modules, "kornia.feature", None)
+    Doctor().main()
+    *_, finding, fix, last = capsys.readouterr().out.splitlines()
+    assert "kornia cannot be imported" in finding and "kornia-rs" in fix and "cache" in last
 
 
 def test_each_problem_comes_with_its_command(programs, monkeypatch, capsys):
