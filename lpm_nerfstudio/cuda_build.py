@@ -31,8 +31,10 @@ _SHORT_TORCH_HEADER = """\
 // All that gsplat 1.4's kernels use of torch. Parsing the whole of it would take most of each file's time.
 #ifdef __CUDACC__
 #pragma once
+#define AT_PER_OPERATOR_HEADERS
 #include <ATen/DeviceGuard.h>
 #include <ATen/Dispatch.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/cumsum.h>
 #include <ATen/ops/empty.h>

@@ -1,10 +1,13 @@
 """What gsplat's first-use build is given. A stand-in for torch's compiler call records it: the build takes minutes."""
 
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
+import gsplat
 import pytest
 import torch
 from torch.utils import cpp_extension
@@ -13,6 +16,7 @@ from lpm_nerfstudio import cuda_build, health
 from lpm_nerfstudio.errors import UserError
 
 BACKEND = "gsplat.cuda._backend"
+REAL_NVCC, REAL_PATH = shutil.which("nvcc"), os.environ["PATH"]
 NVCC = """#!/bin/sh
 echo 'Cuda compilation tools, release {release}, V{release}.88'
 echo '#$ INCLUDES="-I{folder}/targets/include"  ' >&2
@@ -85,6 +89,20 @@ def test_the_wheels_replace_a_toolkit_of_another_cuda_in_a_folder_of_their_own(w
     written = (header := Path(given["CPATH"], "torch/extension.h")).stat().st_mtime_ns
     given_to_the_build()
     assert header.stat().st_mtime_ns == written
+
+
+@pytest.mark.skipif(REAL_NVCC is None, reason="needs nvcc")
+def test_the_short_header_serves_the_kernel_that_does_arithmetic_on_tensors(wheels, tmp_path):
+    sources = Path(gsplat.__file__).parent / "cuda/csrc"
+    includes = [sources / "third_party/glm", sysconfig.get_path("include")]
+    # As system folders, which is how torch passes its own, these come after CPATH.
+    flags = [word for folder in [*includes, *cpp_extension.include_paths()] for word in ("-isystem", folder)]
+    front_end = [REAL_NVCC, "-cuda", "-std=c++20", *cpp_extension.COMMON_NVCC_FLAGS, *flags, "-MD", "-o", "out.ii"]
+    environment = {"PATH": REAL_PATH, "CPATH": given_to_the_build()["CPATH"]}
+    subprocess.run(
+        [*front_end, sources / "rasterize_to_indices_in_range.cu"], env=environment, cwd=tmp_path, check=True
+    )
+    assert "torch/nn.h" not in (tmp_path / "out.d").read_text()
 
 
 def test_only_the_card_at_hand_is_built_for_unless_a_build_is_there(toolkit, tmp_path, monkeypatch):
