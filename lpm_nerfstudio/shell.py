@@ -1,5 +1,6 @@
-"""Commands that are printed for the user to paste."""
+"""What is printed to the user's shell: commands to paste, and text that it may be unable to encode."""
 
+import io
 import re
 import shlex
 import sys
@@ -15,3 +16,9 @@ def command_line(words: Iterable[object]) -> str:
 
 def pip_command(*arguments: str) -> str:
     return command_line([sys.executable, "-m", "pip", *arguments])
+
+
+def escape_unprintable() -> None:
+    """Output that Windows sends to a file or a pipe has no emoji, and a file's name need not be Unicode."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -74,7 +74,7 @@ def check_scores(run_folder: Path, scratch: Path) -> None:
 
 def run(command: Command, folder: Path) -> None:
     print(*command, flush=True)
-    commands.run(command, folder / f"{command[0]}.log")
+    commands.run(command, folder / f"{command[0]}.log", {"PYTHONIOENCODING": ""})  # the platform's, as for a user
 
 
 @contextmanager

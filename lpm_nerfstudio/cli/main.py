@@ -8,6 +8,7 @@ from lpm_nerfstudio.cli.doctor import Doctor
 from lpm_nerfstudio.cli.export import Export, ExportBench, Mesh, Render
 from lpm_nerfstudio.cli.report import Report
 from lpm_nerfstudio.errors import exit_on_user_error
+from lpm_nerfstudio.shell import escape_unprintable
 
 Commands = Demo | Doctor | Report | Export | Render | Mesh | Bench | ExportBench
 
@@ -16,6 +17,7 @@ _INTERRUPTED = 130
 
 @exit_on_user_error()
 def main() -> None:
+    escape_unprintable()
     style = (tyro.conf.OmitSubcommandPrefixes, tyro.conf.FlagCreatePairsOff)
     command = tyro.cli(Commands, prog="ns-lpm", description="Tools for the splatfacto-lpm methods.", config=style)
     try:

@@ -34,6 +34,7 @@ from lpm_nerfstudio.plugin.dataparser import CaptureParserConfig
 from lpm_nerfstudio.plugin.flags import check_flags, settings_in
 from lpm_nerfstudio.plugin.migration import SETTINGS_VERSION, migrate
 from lpm_nerfstudio.plugin.model_config import AnnealConfig, DecayConfig, LpmModelConfig
+from lpm_nerfstudio.shell import escape_unprintable
 
 if TYPE_CHECKING:
     from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
@@ -122,6 +123,7 @@ class LpmPipelineConfig(VanillaPipelineConfig):
     def setup(self, **kwargs: Any) -> "LpmPipeline":
         from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 
+        escape_unprintable()  # Nerfstudio prints an emoji when it has opened a run.
         return LpmPipeline(self, **kwargs)
 
 

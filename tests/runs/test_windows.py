@@ -49,3 +49,8 @@ def test_a_killed_run_resumes_to_the_same_end(capture, unbroken, tmp_path):
     resume(folder := folder_of(tmp_path / "撮影"), before=as_on_windows).succeeded()
     assert_same_training(folder, unbroken)
     assert [path.name for path in checkpoints(folder)[:-1]] == [BEING_READ]
+
+
+def test_a_run_opens_with_the_output_going_to_a_file(unbroken, tmp_path):
+    words = "--load-config", unbroken / "config.yml", "--output-path", tmp_path / "scores.json"
+    run("ns-eval", *words, before=as_on_windows).succeeded()

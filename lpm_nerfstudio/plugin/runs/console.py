@@ -1,6 +1,5 @@
 """A run and its terminal: all that it prints is logged, and when it ends early it says why and how to go on."""
 
-import io
 import re
 import signal
 import sys
@@ -11,14 +10,14 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 
 from lpm_nerfstudio.errors import UserError
+from lpm_nerfstudio.shell import escape_unprintable
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 @contextmanager
 def logged_to(path: Path) -> Iterator[None]:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not be Unicode.
+    escape_unprintable()
     with redirect_stdout(_Tee(sys.stdout, path)):  # type: ignore[type-var]
         try:
             yield
