@@ -29,7 +29,7 @@ def choose_matcher(config: MatchingConfig, *, has_tracks: bool) -> tuple[Matcher
     if config.matcher == "lightglue":
         _matcher_of_images("lightglue", "cpu")
     if config.matcher != "auto":
-        return config.matcher, "it was asked for"
+        return config.matcher, "the run's settings name it"
     return ("tracks", "the capture has them") if has_tracks else ("sift", "the capture has no COLMAP tracks")
 
 

@@ -15,6 +15,7 @@ _MEAN_SQUARED_RADIUS = 1 / 3
 _MOST_LOG_GAIN, _MOST_VIGNETTING = 2.0, -1.5
 _PAIRS = 3
 _OFFSET_RIDGE = 0.03
+_MOST_OFFSET = 0.04  # Beyond it, the few views of one corner drift from the rest and the scene there turns to fog.
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def fit_exposures(
         n, sx, sy, sxx, sxy = ((weights * term).sum(-1, keepdim=True) for term in (1, x, y, x * x, x * y))
         sxx, sxy = sxx + 1e-3, sxy + 1e-3  # a view with nothing to go by keeps a gain of 1
         leverage = (n * (1 + _OFFSET_RIDGE) - sx * sx / sxx).sum(1, keepdim=True) + 1e-3
-        offsets = (sy - sx * sxy / sxx).sum(1, keepdim=True) / leverage
+        offsets = ((sy - sx * sxy / sxx).sum(1, keepdim=True) / leverage).clamp(-_MOST_OFFSET, _MOST_OFFSET)
         gains = ((sxy - offsets * sx) / sxx).clamp(min=1e-2)
     log_gains = gains[..., 0].log()
     return (log_gains - log_gains.mean(0)).clamp(-_MOST_LOG_GAIN, _MOST_LOG_GAIN), (offsets - offsets.mean()).flatten()

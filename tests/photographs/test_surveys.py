@@ -33,6 +33,12 @@ def test_nothing_is_found_where_only_the_scene_is_poor():
     assert not any(each.left_out or each.blur for each in findings)
 
 
+def test_fog_in_the_scene_is_not_explained_away_as_the_flare_of_a_few_views():
+    foggy = CLEAN.clone()
+    foggy[:2] = 0.6 * foggy[:2] + 0.3
+    assert surveyed(VIEWS, CLEAN, foggy).offsets.abs().max() < 0.05
+
+
 def test_exposure_vignetting_and_clipping_are_undone():
     y, x = torch.meshgrid(torch.arange(HEIGHT) - 59.5, torch.arange(WIDTH) - 79.5, indexing="ij")
     shade = (1 - 0.3 * (x**2 + y**2) / 100**2)[..., None]
