@@ -3,18 +3,22 @@ SUPPORTED := import sys, ensurepip; assert (3, 10) <= sys.version_info < (3, 13)
 FOUND := $(shell for name in python3.11 python3.12 python3.10 python3 python; do $$name -c '$(SUPPORTED)' 2>/dev/null && break; done)
 PYTHON ?= $(or $(FOUND),$(error Found no Python 3.10, 3.11 or 3.12 with venv (on Debian, python3-venv). Name one with PYTHON=))
 BIN := .venv/bin
+# Two workers of one thread each get through the suite sooner than one of two.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 ENVIRONMENTS ?= oldest $(if $(NERFSTUDIO_MAIN),main) newest
 
-.PHONY: demo test lint test-environments gpu-kit gpu-check demo-packages test-packages
+.PHONY: demo test test-slow lint test-environments gpu-kit gpu-check demo-packages test-packages
 .NOTPARALLEL:
 
 demo: demo-packages .venv/.installed
 	$(BIN)/python -m lpm_nerfstudio.cuda_build
 	$(BIN)/ns-lpm demo
 
-# Two workers of one thread each get through the suite sooner than one of two.
 test: test-packages .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+	$(PYTEST) -m "not slow"
+
+test-slow: test-packages .venv/.installed-dev
+	$(PYTEST) -m slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -82,6 +82,7 @@ def held_out(trainer):
     return [f"{path.parent.name}/{path.name}" for path in dataset.image_filenames], dataset.get_numpy_image(0).shape
 
 
+@pytest.mark.slow
 def test_mip_nerf_360_is_trained_on_its_own_reduced_images(bench, project, untrained_networks, tmp_path):
     for scene in "garden", "room":
         stand_in(project, tmp_path / "scenes" / scene, {"images_2": (49, 37), "images_4": (25, 19)})
@@ -99,12 +100,14 @@ def test_mip_nerf_360_is_trained_on_its_own_reduced_images(bench, project, untra
 
 
 @pytest.mark.parametrize(("name", "scene"), [("tanks-and-temples", "truck"), ("deep-blending", "playroom")])
+@pytest.mark.slow
 def test_images_are_used_at_the_size_of_their_files(name, scene, bench, project, untrained_networks, tmp_path):
     stand_in(project, tmp_path / "scenes" / scene, {"images": (49, 37)})
     _, _, (trainer,) = bench(name, "--scenes", scene, "--methods", "lpm")
     assert held_out(trainer) == (["images/00000.png", "images/00008.png"], (37, 49, 3))
 
 
+@pytest.mark.slow
 def test_neural_3d_video_holds_out_fifty_frames_of_the_first_camera(bench, untrained_networks, tmp_path, monkeypatch):
     monkeypatch.setenv("LPM_CACHE_DIR", str(tmp_path / "cache"))
     write_video_rig(tmp_path / "scenes/sear_steak", numbers=(0, 1, 3), instants=52, width=48, height=32)

@@ -58,6 +58,7 @@ def trained(monkeypatch):
     return runs
 
 
+@pytest.mark.slow
 def test_it_trains_through_ns_train_and_training_improves_held_out_views(bench, tmp_path):
     write_scene(tmp_path / "scenes/a", views=24, width=128, height=96, points=1000, supersampling=1)
     (run,) = bench("--scenes", "a", "--methods", "paper", "--seeds", "3")["runs"]

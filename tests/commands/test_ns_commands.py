@@ -102,6 +102,7 @@ def test_ns_viewer_draws_the_scene_and_traces_its_errors(demo, page, tmp_path):
         assert page.get_by_text("Pause LPM").is_hidden()
 
 
+@pytest.mark.slow
 def test_the_speed_suite_trains_a_replica_of_the_run(demo, tmp_path, monkeypatch):
     tiny = dataclasses.replace(SIZES["small"], gaussians=5000, width=128, height=72, steps=3, lpm_steps=20, frames=1)
     monkeypatch.setitem(SIZES, "small", tiny)

@@ -83,6 +83,15 @@ def pose(tour):
     return np.stack([tour.client.camera.position, tour.client.camera.look_at]) / 10
 
 
+def steady_pose(tour):
+    """The page reports its camera late, and those reports replace what the server has set."""
+    while True:
+        earlier = pose(tour)
+        tour.page.wait_for_timeout(700)
+        if np.allclose(pose(tour), earlier, atol=1e-4):
+            return earlier
+
+
 def command(page):
     press(page, "Generate Command")
     text = page.get_by_role("dialog").locator("pre, p").last.inner_text()
@@ -146,13 +155,19 @@ def a_frame_that_fails(tour, page):
 def zones(tour, page):
     page.get_by_label("Show zones").check()
     page.get_by_text("Traced on request").wait_for()
-    redrawn(tour, lambda: press(page, "Trace now"))
-    before, found = pose(tour), tour.viewer._panel._tracer.latest.zones
+    panel = tour.viewer._panel
+    earlier = panel._tracer.latest
+    press(page, "Trace now")
+    wait_until(lambda: panel._tracer.latest is not earlier)
+    with panel._lock:  # Tracing ends by choosing All. Once the page shows a later message, it has had that one.
+        panel._say("Settled")
+    page.get_by_text("Settled").wait_for()
+    before, found = steady_pose(tour), panel._tracer.latest.zones
     worst = int((found.errors * found.areas).argmax())
     centre, radius = found.surfaces.centres[worst].numpy(), float(found.surfaces.radii[worst])
     choose(page, "Zone", "Zone 1")
     wait_until(lambda: np.allclose(pose(tour)[1], centre, atol=1e-3))
-    assert radius / np.linalg.norm(pose(tour)[0] - centre) > 0.15 * np.tan(tour.client.camera.fov / 2)
+    assert radius / np.linalg.norm(steady_pose(tour)[0] - centre) > 0.15 * np.tan(tour.client.camera.fov / 2)
     choose(page, "Zone", "All")
     wait_until(lambda: np.allclose(pose(tour), before, atol=1e-3))
 

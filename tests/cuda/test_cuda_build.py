@@ -92,6 +92,7 @@ def test_the_wheels_replace_a_toolkit_of_another_cuda_in_a_folder_of_their_own(w
 
 
 @pytest.mark.skipif(REAL_NVCC is None, reason="needs nvcc")
+@pytest.mark.slow
 def test_the_short_header_serves_the_kernel_that_does_arithmetic_on_tensors(wheels, tmp_path):
     sources = Path(gsplat.__file__).parent / "cuda/csrc"
     includes = [sources / "third_party/glm", sysconfig.get_path("include")]

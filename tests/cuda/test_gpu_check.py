@@ -28,6 +28,7 @@ def test_a_packed_scene_moves_and_opens_without_pycolmap(small_capture, packed_s
     assert opened.train_dataset.cameras.camera_to_worlds.equal(original.train_dataset.cameras.camera_to_worlds)
 
 
+@pytest.mark.slow
 def test_it_trains_and_profiles_through_ns_train(packed_scene, tmp_path):
     source = Training("splatfacto-lpm", packed_scene, tmp_path / "source", 60)
     run = train(source.command, packed_scene)
@@ -39,6 +40,7 @@ def test_it_trains_and_profiles_through_ns_train(packed_scene, tmp_path):
     assert profile["round"]["slowest"] and np.isfinite([profile["step_seconds"], profile["round_seconds"]]).all()
 
 
+@pytest.mark.slow
 def test_its_jobs_import_none_of_the_libraries_that_the_kit_leaves_behind():
     absent = "import sys; sys.modules.update(dict.fromkeys(['pycolmap', 'av', 'pillow_heif', 'kornia', 'gsply']))"
     command = [sys.executable, "-c", f"{absent}; import gpu_check.agreement, gpu_check.profiling"]

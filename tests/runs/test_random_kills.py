@@ -50,6 +50,7 @@ def where_it_landed(output):
     return "writing a file of the run" if (folder_of(output) / ".partial").exists() else "elsewhere"
 
 
+@pytest.mark.slow
 def test_random_kills_lose_nothing(detailed_capture, left_alone, tmp_path):
     usual = summary_of(left_alone)
     chance, landed, runs = random.Random(1), Counter(), 0
@@ -75,6 +76,7 @@ def test_random_kills_lose_nothing(detailed_capture, left_alone, tmp_path):
     print(f"{KILLS} kills in {runs} runs: {dict(landed)}")
 
 
+@pytest.mark.slow
 def test_two_runs_fill_an_empty_cache_once(detailed_capture, left_alone, tmp_path):
     with (
         start(detailed_capture, tmp_path / "first", tmp_path / "cache") as first,
