@@ -55,6 +55,11 @@ def retype(field, text):
     field.press_sequentially(str(text), delay=30)
 
 
+def let_it_send(page):
+    """Viser's page throttles all controls together, and of changes in quick succession sends only the last."""
+    page.wait_for_timeout(150)
+
+
 def inputs(page, label):
     return page.locator(f"xpath=//label[text()='{label}']/ancestor::div[.//input][1]//input[not(@type='hidden')]")
 
@@ -85,11 +90,14 @@ def pose(tour):
 
 def steady_pose(tour):
     """The page reports its camera late, and those reports replace what the server has set."""
-    while True:
+
+    def is_steady():
         earlier = pose(tour)
         tour.page.wait_for_timeout(700)
-        if np.allclose(pose(tour), earlier, atol=1e-4):
-            return earlier
+        return np.allclose(pose(tour), earlier, atol=1e-4)
+
+    wait_until(is_steady)
+    return pose(tour)
 
 
 def command(page):
@@ -157,7 +165,7 @@ def zones(tour, page):
     page.get_by_text("Traced on request").wait_for()
     panel = tour.viewer._panel
     earlier = panel._tracer.latest
-    press(page, "Trace now")
+    redrawn(tour, lambda: press(page, "Trace now"))
     wait_until(lambda: panel._tracer.latest is not earlier)
     with panel._lock:  # Tracing ends by choosing All. Once the page shows a later message, it has had that one.
         panel._say("Settled")
@@ -211,26 +219,34 @@ def export(tour, page):
     assert shlex.split(command(page))[-5:] == ["--background-color", "#000000", "--clean", "--max-megabytes", "5"]
 
 
+def is_dragged_from(tour, start):
+    """It drags anew each time, since a busy page can miss a drag."""
+    mouse = tour.page.mouse
+    mouse.move(100, 300)
+    mouse.down()
+    mouse.move(130, 300)
+    mouse.up()
+    tour.page.wait_for_timeout(400)
+    return not np.allclose(pose(tour)[0], start)
+
+
 def camera_path(tour, page):
     page.get_by_role("tab", name="Render").click()
     assert "Add at least two keyframes" in command(page)
     control(page, "Show spline").click()
     for keyframe in range(3):
-        start = pose(tour)[0]
-        page.mouse.move(100, 300)
-        page.mouse.down()
-        page.mouse.move(130, 300)
-        page.mouse.up()
-        wait_until(lambda start=start: not np.allclose(pose(tour)[0], start))
+        wait_until(partial(is_dragged_from, tour, pose(tour)[0]))
         press(page, "Add Keyframe")
         wait_until(lambda count=keyframe: float(control(page, "Duration (sec)").input_value()) == 2 * count)
     for label, value in ("Default FOV", 40), ("Spline tension", 0.5), ("Transition (sec)", 1), ("FPS", 2):
         control(page, label).fill(str(value))
+        let_it_send(page)
     retype(inputs(page, "Resolution").first, 80)
     retype(inputs(page, "Resolution").last, 60)
     choose(page, "Camera type", "Fisheye")
     for label in "Loop", "Show spline", "Show keyframes", "Move keyframes", "Move keyframes":
         control(page, label).click()
+        let_it_send(page)
     control(page, "Render name").fill("../outside")
     assert "must be a file's name" in command(page)
     control(page, "Render name").fill("my film")
@@ -256,6 +272,7 @@ def camera_path(tour, page):
     press(page, "24")
     for label, value in ("Default FOV", 70), ("Spline tension", 0), ("Transition (sec)", 2), ("Resolution", 500):
         control(page, label).fill(str(value))
+        let_it_send(page)
     control(page, "Loop").click()
     choose(page, "Camera type", "Perspective")
     tour.viewer.control_panel.crop_viewport = False
