@@ -14,8 +14,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -78,6 +79,11 @@ def quicken_exit() -> None:
     """Python's last garbage collections walk everything that nerfstudio imports, to free what is about to go anyway."""
     atexit.unregister(gc.freeze)
     atexit.register(gc.freeze)
+
+
+def before_exit(close: Callable[[], None]) -> None:
+    """Like `atexit.register`, but earlier: while thread pools still take work."""
+    threading._register_atexit(close)  # type: ignore[attr-defined]
 
 
 def _is_ns_train() -> bool:
@@ -229,6 +235,8 @@ _NOT_PICTURES = _DEPTH_BUFFER, "background"
 _REMOTE_SCRIPT = re.compile(rb'<script[^>]*src="https?://[^>]*></script>')
 # `show_share_button=False` would blank a narrow page in viser 0.2.7.
 _NO_SHARE_BUTTON = b"<style>button:has(.tabler-icon-share) {display: none}</style></head>"
+# Viser 0.2.7's page reads a changed scene node's children on a timer, by when the node may have been removed.
+_LATE_READ = re.compile(rb"(getState\(\)\.nodeFromName\[[\w$]+\.name\])\.children")
 
 Vector = tuple[float, float, float]
 
@@ -251,6 +259,8 @@ class _ServedFile:
 
     def read_bytes(self) -> bytes:
         contents = (self.root / self.name).read_bytes()
+        if self.name.endswith(".js"):
+            return _LATE_READ.sub(rb"\1?.children??[]", contents)
         if self.name != "index.html":
             return contents
         page = _REMOTE_SCRIPT.sub(b"", contents)  # analytics
@@ -273,6 +283,16 @@ class _PrivateServer(viser.infra.WebsockServer):
             message.titlebar_content = None  # Its logo is on the web.
         # Viser 0.2.7 puts a message off while another thread sends, so later ones can overtake it.
         getattr(self, "unsafe_send_message", super().queue_message)(message)
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
+        """Viser's stays locked after an error, as when a browser leaves in mid-move. That would hang the process."""
+        block = super().atomic()
+        block.__enter__()
+        try:
+            yield
+        finally:
+            block.__exit__(None, None, None)
 
     def _handle_incoming_message(self, client_id: viser.infra.ClientId, message: viser.infra.Message) -> Any:
         """A colour that is half typed arrives as NaN, and would print a traceback."""
@@ -385,6 +405,10 @@ class StockRenderTab:
         """Writes the file, without showing nerfstudio's command for it, which a shell would split at spaces."""
         self._save(MagicMock())
 
+    def pause(self) -> None:
+        """Ends the thread that plays the path, which runs while this button is hidden."""
+        self.inputs["Play"].visible = True
+
     def _add(self, add: Callable[..., GuiInputHandle], label: str, *args: object, **kwargs: object) -> GuiInputHandle:
         self.inputs[label] = add(label, *args, **kwargs)
         return self.inputs[label]
@@ -421,6 +445,7 @@ class HookedViewer(stock_viewer.Viewer):
         with patch.multiple(stock_viewer, **parts), patch.object(viser.infra, "WebsockServer", server):
             super().__init__(config, log, datapath, pipeline, *args)
         require(isinstance(self.viser_server._websock_server, _PrivateServer), "viser serves through WebsockServer")
+        require(hasattr(self.viser_server.gui, "_thread_executor"), "viser runs its callbacks in a pool")
 
     def add_render_tab(self, config_path: Path) -> render_panel.RenderTabState:
         raise NotImplementedError
@@ -434,6 +459,16 @@ class HookedViewer(stock_viewer.Viewer):
 
     def on_controls_changed(self) -> None:
         raise NotImplementedError
+
+    def close(self) -> None:
+        """Lets callbacks and frames finish, and starts no more. The page stays as it is."""
+        pool: Any = self.viser_server.gui._thread_executor
+        pool.submit = lambda *_: Future()  # A pool that is shut down would raise at each message from a browser.
+        pool.shutdown()
+        for thread in threading.enumerate():  # That of a browser which has left may still be drawing.
+            if isinstance(thread, _RenderThread) and thread.viewer is self:
+                thread.running = False
+                thread.join()
 
     def handle_new_client(self, client: ClientHandle) -> None:
         with self._connecting, patch.object(stock_viewer, "RenderStateMachine", _RenderThread):

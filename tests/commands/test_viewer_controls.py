@@ -9,14 +9,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import viser
 from export_runs import ns_lpm, train
 from nerfstudio.configs.base_config import ViewerConfig
 from nerfstudio.data.scene_box import OrientedBox
 from nerfstudio.utils.eval_utils import eval_setup
+from nerfstudio.viewer.render_panel import Keyframe
 from plyfile import PlyData
 from viewer_page import choose, control, share_near, share_of_wood, viewport, visiting, wait_until
 
 from lpm_nerfstudio.demo.scene import write_scene
+from lpm_nerfstudio.plugin import compat
 from lpm_nerfstudio.plugin.viewer.viewer import LpmViewer
 
 STEPS = 150
@@ -47,6 +50,27 @@ def tour(page, tmp_path, monkeypatch, capfd):
 def test_every_control(tour):
     for step in opening, outputs, a_frame_that_fails, zones, crop, export, camera_path, remaining_buttons:
         step(tour, tour.page)
+
+
+def test_a_path_that_was_redrawn_is_cleared_without_an_error(page, monkeypatch):
+    monkeypatch.setattr(viser.infra, "WebsockServer", partial(compat._PrivateServer, False))
+    server = viser.ViserServer("127.0.0.1")
+    status = server.gui.add_markdown("Resolution: 1")
+    path = compat._CameraPath(server, server.gui.add_number("Duration", 0.0))
+    path.default_fov = path.default_transition_sec = 1.0
+
+    def show(text):
+        status.content = text
+        page.get_by_text(text).wait_for()
+        page.wait_for_timeout(500)  # The page's scene follows on timers.
+
+    with visiting(page, server.get_port()):
+        for count, place in enumerate(np.eye(3)):
+            path.add_camera(Keyframe(place, np.array([1.0, 0, 0, 0]), False, 1.0, False, 0.0, 1.0, False, None))
+            path.update_spline()
+            show(f"Added {count}")
+        path.reset()
+        show("Cleared")
 
 
 def retype(field, text):

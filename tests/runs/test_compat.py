@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -164,11 +165,25 @@ def test_an_action_that_the_render_thread_takes_at_once_raises_nothing():
     assert step in taken
 
 
-def test_no_message_to_the_browsers_is_put_off(tmp_path):
+@pytest.fixture
+def server(tmp_path):
     server = compat._PrivateServer(False, http_server_root=tmp_path, host="127.0.0.1", port=0, verbose=False)
     server.start()
+    yield server
+    server.stop()
+
+
+def test_no_message_to_the_browsers_is_put_off(server):
     message = GuiUpdateMessage("control", {"visible": False})
     with server.atomic():
         server.queue_message(message)
         assert message in server._broadcast_buffer.message_from_id.values()
-    server.stop()
+
+
+def test_a_callback_that_fails_holds_up_no_other(server):
+    with pytest.raises(KeyError), server.atomic():
+        raise KeyError
+    other = threading.Thread(target=server.atomic()(lambda: None), daemon=True)
+    other.start()
+    other.join(10)
+    assert not other.is_alive()

@@ -2,8 +2,9 @@ import os
 import shutil
 import signal
 import socket
+import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from importlib.metadata import version
 
@@ -12,7 +13,10 @@ import psutil
 import pytest
 import run_faults as faults
 from run_commands import Command, folder_of, new_run, run
+from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
+
+from lpm_nerfstudio.cache import cache_folder
 
 VISER = version("viser")
 CAMERA = {
@@ -47,9 +51,10 @@ def visit(command, *requests):
             return found[-1]
 
         wait_for.all = lambda kind: [each for each in backlog if each["type"] == kind]
+        wait_for.send = lambda message: browser.send(msgspec.msgpack.encode(message))
         wait_for("CameraFrustumMessage")
         for message in *requests, CAMERA:
-            browser.send(msgspec.msgpack.encode(message))
+            wait_for.send(message)
         yield wait_for
 
 
@@ -102,6 +107,44 @@ def test_the_training_viewer_is_private_and_draws_while_training(capture, tmp_pa
             wait_for("BackgroundImageMessage", media_type="image/jpeg")
             os.kill(command.process.pid, signal.SIGINT)
             assert "Traceback" not in command.finish().output
+
+
+ENDING_IN_A_SLOW_FRAME = """
+import threading, time, torch
+from nerfstudio.scripts.train import entrypoint
+from lpm_nerfstudio.plugin.viewer.viewer import LpmViewer
+
+def draw_slowly(*arguments):
+    is_drawing.set()
+    has_ended.wait()
+    deadline = time.monotonic() + 1.5
+    while time.monotonic() < deadline:
+        torch.rand(100, 100).sum()
+    return draw(*arguments)
+
+draw, LpmViewer.extra_outputs = LpmViewer.extra_outputs, draw_slowly
+is_drawing, has_ended = threading.Event(), threading.Event()
+entrypoint()
+is_drawing.wait()
+has_ended.set()
+"""
+
+
+def end_in_a_slow_frame():
+    """In a new interpreter, since a forked one is never finalised."""
+    os.execv(sys.executable, [sys.executable, "-c", ENDING_IN_A_SLOW_FRAME, *sys.argv[1:]])
+
+
+def test_a_run_that_ends_while_a_browser_is_busy_succeeds(capture, tmp_path):
+    arguments = new_run(capture, tmp_path, "--vis", "viewer", "--max-num-iterations", 10)
+    compiled = {"LPM_CACHE_DIR": cache_folder("")}
+    with Command(*arguments, before=end_in_a_slow_frame, environment=compiled) as command, visit(command) as wait_for:
+        command.wait_for(lambda: "Held-out PSNR" in command.output)
+        with suppress(ConnectionClosed):
+            while command.process.is_alive():
+                wait_for.send(CAMERA)
+                time.sleep(0.005)
+        command.finish().succeeded()
 
 
 @pytest.mark.parametrize("may_share", [False, True])

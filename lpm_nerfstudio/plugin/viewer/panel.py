@@ -2,7 +2,6 @@
 
 import re
 import threading
-import time
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -43,7 +42,12 @@ class LpmPanel:
         self._crop = viewer.crop_box
         self._poses_before_flight: dict[int, Pose] = {}
         self._add_controls()
-        threading.Thread(target=self._follow_training, daemon=True).start()
+        self._is_closed, self._follower = threading.Event(), threading.Thread(target=self._follow_training, daemon=True)
+        self._follower.start()
+
+    def close(self) -> None:
+        self._is_closed.set()
+        self._follower.join()
 
     def _add_controls(self) -> None:
         gui, can_pause = self._viewer.viser_server.gui, self._model.config.lpm.enabled
@@ -111,8 +115,7 @@ class LpmPanel:
             print(f"LPM was {'paused' if lpm.is_paused else 'resumed'} in the viewer at step {self._model.step:,}.")
 
     def _follow_training(self) -> None:
-        while True:
-            time.sleep(_SECONDS_BETWEEN_UPDATES)
+        while not self._is_closed.wait(_SECONDS_BETWEEN_UPDATES):
             if self._viewer.viser_server.get_clients():
                 self._update()
                 self._update_findings()

@@ -18,7 +18,7 @@ from torch import Tensor
 from viser import ClientHandle
 
 from lpm_nerfstudio.plugin.cameras import Pinhole
-from lpm_nerfstudio.plugin.compat import HookedViewer
+from lpm_nerfstudio.plugin.compat import HookedViewer, before_exit
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.viewer.markers import CropOutline, set_pose, subject_pose
 from lpm_nerfstudio.plugin.viewer.panel import LpmPanel
@@ -72,6 +72,13 @@ class LpmViewer(HookedViewer):
         if trainer is None:
             self._hide_training_controls()
         self._is_built.set()
+        before_exit(self.close)
+
+    def close(self) -> None:
+        """A thread that is inside torch when Python ends would abort the process."""
+        super().close()
+        self._panel.close()
+        self._render_tab.pause()
 
     @property
     def crop_box(self) -> Box | None:
@@ -86,7 +93,8 @@ class LpmViewer(HookedViewer):
         super().handle_new_client(client)
 
     def add_render_tab(self, config_path: Path) -> RenderTabState:
-        return RenderTab(self.viser_server, self.control_panel, config_path, self.datapath).state
+        self._render_tab = RenderTab(self.viser_server, self.control_panel, config_path, self.datapath)
+        return self._render_tab.state
 
     def add_export_tab(self, config_path: Path) -> None:
         ExportTab(self.viser_server, self.control_panel, config_path)
