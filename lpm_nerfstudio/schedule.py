@@ -7,17 +7,22 @@ QUICK_RUN = 3_000
 
 _VIEWS_OF_ONE_PLACE, _HIGHEST_RATE = 100, 2.25
 _SHORTEST_DEFAULT, _SIDE_PER_VISIT, _FEWEST_VISITS, _MOST_VISITS = 1_500, 4, 20, 150
-_RATE_WARMUP = 1_000
+_RATE_WARMUP, _SUBSAMPLED_AFTER_GROWTH = 1_000, 450
+_DROPOUT_RAMP, _ENOUGH_VIEWS = 0.5, 32
 _ANNEALED_SHARE, _LAST_RATE = 0.4, 0.05
 
 
-def default_length(views: int, pixels: int) -> int:
+def useful_visits(pixels: float) -> float:
+    """The visits to a view of that size after which gains flatten."""
+    return min(_MOST_VISITS, math.sqrt(pixels) / _SIDE_PER_VISIT)
+
+
+def default_length(views: int, pixels: float) -> int:
     """The steps for a capture with that many training views, of that many pixels on average.
 
-    Gains flatten after a number of visits to each view that rises with its size. Many views share their content, so
-    Splatfacto's run is the limit until it would leave each with too few.
+    Many views share their content, so Splatfacto's run is the limit until it would leave each with too few visits.
     """
-    wanted = views * min(_MOST_VISITS, math.sqrt(pixels) / _SIDE_PER_VISIT)
+    wanted = views * useful_visits(pixels)
     return 100 * round(max(min(max(wanted, _SHORTEST_DEFAULT), FULL_RUN), _FEWEST_VISITS * views) / 100)
 
 
@@ -28,7 +33,12 @@ def scaled(step: int, run_length: int) -> int:
 
 def milestones(run_length: int) -> dict[str, int]:
     """Those that do not depend on the growth rule, by the model's names for them."""
-    return {"sh_degree_interval": scaled(1_000, run_length), "stop_priors_at": scaled(24_000, run_length)}
+    return {
+        "sh_degree_interval": scaled(1_000, run_length),
+        "stop_priors_at": scaled(24_000, run_length),
+        # Until a scene has nearly settled, a step gains about as much from a quarter of the pixels.
+        "stop_subsampling_at": min(scaled(24_000, run_length), run_length // 2 + _SUBSAMPLED_AFTER_GROWTH),
+    }
 
 
 def rate_warmup(run_length: int) -> int:
@@ -39,6 +49,12 @@ def rate_warmup(run_length: int) -> int:
 def annealed_rate(step: int, run_length: int) -> float:
     """A factor on a learning rate that falls towards the end of the run."""
     return min(1.0, _LAST_RATE + max(0, 1 - step / run_length) / _ANNEALED_SHARE)
+
+
+def dropout_share(visits: float, pixels: float, views_of_a_place: float, most: float) -> float:
+    """More than the useful visits to each view would overfit, and the more so the fewer views see a place."""
+    ramp = min(1.0, max(0.0, visits / useful_visits(pixels) - 1) / _DROPOUT_RAMP)
+    return most * ramp * min(1.0, max(0.0, _ENOUGH_VIEWS / max(views_of_a_place, 1) - 1))
 
 
 def rate_for_length(run_length: int, views: int) -> float:

@@ -28,7 +28,7 @@ from lpm_nerfstudio.zones.membership import Membership, locate
 from lpm_nerfstudio.zones.zones import Zones, find_zones
 
 _FEWEST_SEEDS = 200
-_SEEDED_SHARE = 0.7  # of the budget; the rest is for growth
+_SEEDED_SHARE = 0.9  # of the budget; the rest is for growth
 _MOST_REDUNDANT = 0.05  # of the Gaussians, in one round: two that hide each other both seem needless
 _MOST_REPLACED = 0.1  # As many are pruned as are densified, and far more than this leaves holes.
 

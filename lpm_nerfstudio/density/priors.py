@@ -35,6 +35,15 @@ def penalised_where_drawn(gradient: Float[Tensor, " gaussians"], weight: float) 
     return gradient.addcmul(drawn, weight / drawn.sum().clamp(min=1))
 
 
+def with_dropout(opacities: Float[Tensor, " gaussians"], share: float) -> Tensor:
+    """Hides a random share, and strengthens the rest (Park et al., DropGaussian).
+
+    Gaussians at wrong depths can fit a few views by cancelling each other's errors. This breaks such pacts up.
+    """
+    kept = torch.empty_like(opacities).bernoulli_(1 - share).div_(1 - share)
+    return (opacities * kept).clamp(max=1)
+
+
 @torch.no_grad()
 def decay_harmonics(params: Params, amount: float) -> None:
     """Adam takes full steps in the directions that no view constrains. This takes them back."""

@@ -22,7 +22,7 @@ class SampledStrategy(GrowthRule):
     """Culls Gaussians whose radius on screen is more than this share of the image."""
     _steps_per_pass: float | None = field(default=None, init=False)
 
-    RESOLUTION_STEPS = 5_000
+    RESOLUTION_STEPS = 1_500
     UPDATES_VISIBLE_ONLY = True
 
     @classmethod

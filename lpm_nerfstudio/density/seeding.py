@@ -13,7 +13,7 @@ from lpm_nerfstudio.matching.dense import SurfacePoints
 
 _NEIGHBOURS = 3
 _OPACITY = 0.1
-_SURFACE_OPACITY, _SURFACE_SIZE, _SURFACE_THICKNESS = 0.4, 0.7, 0.2
+_SURFACE_OPACITY, _SURFACE_SIZE, _SURFACE_THICKNESS = 0.7, 0.5, 0.2
 
 
 def has_points(seed_points: tuple[Tensor, Tensor] | None) -> bool:

@@ -42,8 +42,10 @@ class SurfelHost(Host):
     def on_step_end(self, params: Params, step: int) -> None:
         _flattened(params["scales"])
 
-    def draw(self, gaussians: Gaussians, *camera: Any, antialiased: bool = False, **options: Any) -> Rendering:
-        """Surfels have their own low-pass, whatever `antialiased` says."""
+    def draw(
+        self, gaussians: Gaussians, *camera: Any, antialiased: bool = False, stride: int = 1, **options: Any
+    ) -> Rendering:
+        """gsplat fixes the low-pass of surfels, whatever `antialiased` and `stride` say."""
         return rasterise_surfels(gaussians, *camera, **options)
 
     def needs_depth(self, step: int) -> bool:

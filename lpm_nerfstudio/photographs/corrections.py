@@ -25,23 +25,25 @@ from lpm_nerfstudio.photographs.prediction import predicted
 from lpm_nerfstudio.render.loss import Image
 from lpm_nerfstudio.views import Views
 
-_SURVEYS = (0.12, 0.04, 0.36, 0.22, 0.55, 0.08, 0.45, 0.02, 0.28, 0.16, 0.7)
+_SURVEYS = (0.12, 0.36, 0.04, 0.22, 0.55, 0.08, 0.45, 0.02, 0.28, 0.16, 0.7)
 """As shares of the run, the most useful first."""
-_FEWEST_SURVEYS = 3
+_TROUBLED_SHARE, _NOTABLE_LOG_GAIN = 0.2, 0.1
 _STEPS_PER_COMPARISON = 5
 _SHORTEST_RUN, _VISITS_BEFORE_SURVEY = 50, 12
 _VIEWS_AT_ONCE = 16
 _GAMMA = 2.2
 
 
-def survey_steps(run_length: int, views: int, share_in_view: float = 1.0) -> set[int]:
+def survey_steps(run_length: int, views: int, share_in_view: float = 1.0, is_troubled: bool = False) -> set[int]:
     """A survey draws every view, so a run has as many as it can afford: none if it does not see each view twice.
+
+    Photographs that the first finds troubled are always worth a second.
 
     It waits until each place, which that share of the views see, has been trained, or it would blame the views.
     """
     if views < 2 or run_length < max(2 * views, _SHORTEST_RUN):
         return set()
-    count = max(_FEWEST_SURVEYS, run_length // (_STEPS_PER_COMPARISON * views))
+    count = max(1 + is_troubled, run_length // (_STEPS_PER_COMPARISON * views))
     earliest = _VISITS_BEFORE_SURVEY / max(share_in_view, 1 / views)
     steps = {round(max(share * run_length, earliest)) for share in _SURVEYS[:count]}
     return steps if earliest <= max(_SURVEYS) * run_length else set()
@@ -81,6 +83,7 @@ class Corrections(torch.nn.Module):
     def _forget(self) -> None:
         self._flags: list[list[bool]] = []
         self._predicted: list[Exposure] = []
+        self._is_troubled: bool | None = None
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
         """A checkpoint may be of other views, or of a run without corrections. The next survey then finds them."""
@@ -96,6 +99,18 @@ class Corrections(torch.nn.Module):
             found = self.log_gains.any(1), self.hidden.flatten(1).any(1), self.blurs.any(1)
             self._flags = torch.stack(found, dim=1).tolist()
         return self._flags[view]
+
+    @property
+    def is_troubled(self) -> bool:
+        """Whether many of the photographs have a fault. Asking waits for the device only after a survey."""
+        if self._is_troubled is None:
+            exposed = self.log_gains.abs().amax(1) > _NOTABLE_LOG_GAIN
+            faulty = exposed | self.hidden.flatten(1).any(1) | self.blurs.any(1)
+            self._is_troubled = float(faulty.float().mean()) > _TROUBLED_SHARE
+        return self._is_troubled
+
+    def is_blurred(self, view: int) -> bool:
+        return self._has(view)[2]
 
     def correct(
         self, view: int, rendered: Image, photograph: Tensor, mask: Tensor | None

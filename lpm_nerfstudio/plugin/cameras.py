@@ -1,6 +1,7 @@
 """Nerfstudio's cameras in the core's convention. This is the only place that converts."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from jaxtyping import Float
@@ -8,6 +9,9 @@ from nerfstudio.cameras.cameras import Cameras
 from torch import Tensor
 
 from lpm_nerfstudio.views import Views
+
+STRIDE = 2
+_LATTICES = (0, 0), (1, 1), (1, 0), (0, 1)  # the column and row of the first pixel
 
 
 def world_to_camera(camera_to_world: Float[Tensor, "*views 3 4"]) -> Float[Tensor, "*views 4 4"]:
@@ -37,6 +41,9 @@ class Pinhole:
     width: int
     height: int
     time: Float[Tensor, ""] | None = None
+    stride: int = 1
+    pixels: tuple[slice, ...] = ()
+    """Picks what it draws from the photograph."""
 
     @staticmethod
     def of(camera: Cameras, device: torch.device | str) -> "Pinhole":
@@ -53,3 +60,18 @@ class Pinhole:
             return self
         intrinsics = torch.cat([self.intrinsics[:2] / factor, self.intrinsics[2:]])
         return replace(self, intrinsics=intrinsics, width=self.width // factor, height=self.height // factor)
+
+    def subsampled(self, turn: int) -> "Pinhole":
+        """For every other pixel of every other row. Four turns cover the image, but for an odd last row or column."""
+        (x, y), width, height = _LATTICES[turn % len(_LATTICES)], self.width // STRIDE, self.height // STRIDE
+        intrinsics = _onto_lattice(x, y, self.intrinsics.device) @ self.intrinsics
+        pixels = slice(y, STRIDE * height, STRIDE), slice(x, STRIDE * width, STRIDE)
+        return replace(self, intrinsics=intrinsics, width=width, height=height, stride=STRIDE, pixels=pixels)
+
+
+@cache
+def _onto_lattice(x: int, y: int, device: torch.device) -> Float[Tensor, "3 3"]:
+    """Takes the centre of pixel (x, y) to that of the first. It is made on the device, which a copy would wait for."""
+    across, down, ahead = torch.eye(3, device=device)
+    rows = ((axis - (first + 0.5) * ahead) / STRIDE + 0.5 * ahead for axis, first in ((across, x), (down, y)))
+    return torch.stack([*rows, ahead])

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from lpm_nerfstudio.plugin.datamanager import LpmDatamanager
     from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 
+_ROUGH_SHARE = 1 / 3  # of the run, in which the scene is too coarse for a survey to need every pixel
+
 
 def prepare(pipeline: "LpmPipeline") -> None:
     """Adjusts inexact cameras, unless they are a stored run's, and tells the model which views are held out."""
@@ -32,14 +34,17 @@ def prepare(pipeline: "LpmPipeline") -> None:
 def survey_if_due(pipeline: "LpmPipeline", step: int, run_length: int, last_length: int) -> None:
     """Every rank surveys for itself. A timed run may have had another length at the last step, which moves them."""
     model, photographs = pipeline.model, pipeline.datamanager.cached_train
-    due = sum(each <= step for each in survey_steps(run_length, len(photographs), model.share_in_view))
-    done = sum(each < step for each in survey_steps(last_length, len(photographs), model.share_in_view))
-    if not (model.corrections.needs_surveys and due > done):
+    corrections = model.corrections
+    if not corrections.needs_surveys:
         return
-    views = pipeline.training_views()
+    capture = len(photographs), model.share_in_view, corrections.is_troubled
+    due = sum(each <= step for each in survey_steps(run_length, *capture))
+    if due <= sum(each < step for each in survey_steps(last_length, *capture)):
+        return
+    views, is_rough = pipeline.training_views(), step < _ROUGH_SHARE * run_length
     with model.drawing_every_view():
-        model.corrections.survey(
-            views, lambda i: model.comparison(Pinhole.of_view(views[i], model.device), photographs[i])
+        corrections.survey(
+            views, lambda i: model.comparison(Pinhole.of_view(views[i], model.device), photographs[i], is_rough)
         )
 
 

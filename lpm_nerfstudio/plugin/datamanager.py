@@ -1,6 +1,6 @@
 """Serves the training views, and matches them before training starts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from lpm_nerfstudio.plugin.photographs import ImageCache, PhotographDatamanager,
 from lpm_nerfstudio.plugin.run_config import LpmDatamanagerConfig
 from lpm_nerfstudio.plugin.runs.cameras import GivenParser, StoredDataset, StoredParser, config_of, stored_parser
 from lpm_nerfstudio.plugin.uploads import Uploads
+from lpm_nerfstudio.view_order import spread_passes
 from lpm_nerfstudio.views import Matches
 
 
@@ -103,6 +104,14 @@ class LpmDatamanager(PhotographDatamanager):
     def _batches(self) -> ImageCache | Uploads:
         must_copy = torch.device(self.device).type == "cuda" and self.cached_train[0]["image"].is_cpu
         return Uploads(self.cached_train, self.device) if must_copy else self.cached_train
+
+    def sample_train_cameras(self) -> list[int]:
+        is_spread = self.config.train_cameras_sampling_strategy == "spread"
+        return next(self._spread_passes) if is_spread else super().sample_train_cameras()
+
+    @cached_property
+    def _spread_passes(self) -> Iterator[list[int]]:
+        return spread_passes(to_views(self.train_dataset.cameras), self.config.train_cameras_sampling_seed or 0)
 
     def _view_at(self, step: int) -> int:
         """Replays the shuffles up to this step, so a resumed or repeated step gets the view that it would have had."""

@@ -51,7 +51,7 @@ _RANGES = {
     "cull_scale_thresh cull_screen_size eps max_norm lr_final decay scale_factor scene_scale",
     Range(0, 1): "ssim_lambda most_densified redundant_share",
     Range(0, 1, above=True): "train_split_fraction",
-    Range(0, 1, below=True): "patch_share beta2",
+    Range(0, 1, below=True): "patch_share max_dropout beta1 beta2",
     Range(0, 1, above=True, below=True): "error_quantile reset_opacity",
     Range(0, 0.5, below=True): "cull_alpha_thresh",  # An opacity reset leaves twice this.
     Range(0, 4): "sh_degree num_downscales",

@@ -32,7 +32,7 @@ def _splatfacto_optimizers() -> dict:
 
 
 def _annealed(rate: float, decay: float = 1.0) -> dict:
-    return {"optimizer": FusedAdamConfig(lr=rate, beta2=0.99), "scheduler": AnnealConfig(decay=decay)}
+    return {"optimizer": FusedAdamConfig(lr=rate, beta1=0.8, beta2=0.99), "scheduler": AnnealConfig(decay=decay)}
 
 
 def annealed_optimizers() -> dict:
@@ -47,9 +47,12 @@ def best_model() -> LpmModelConfig:
         strategy="sampled",
         lpm=LpmConfig(seed=True, dense_views=None, anchor_weight=0.2, **zones, **rounds),
         photographs=PhotographsConfig(exposure=True, passers_by=True, blur=True, poses=True, sky=True),
-        ssim_lambda=0.3,
+        stop_subsampling_at=None,
+        ssim_lambda=0.4,
+        densify_grad_thresh=0.001,
         harmonic_decay=1.2,
         limit_colours=True,
+        max_dropout=0.3,
         max_angular_size=0.3,
     )
 
@@ -57,7 +60,8 @@ def best_model() -> LpmModelConfig:
 def method(
     name: str, description: str, model: LpmModelConfig, optimizers: dict, steps: int | None = None
 ) -> MethodSpecification:
-    """Without `steps`, the run's length follows the capture."""
+    """With `steps` the run is laid out as Splatfacto's. Otherwise its length and order of views follow the capture."""
+    datamanager = LpmDatamanagerConfig(train_cameras_sampling_strategy="random" if steps else "spread")
     config = LpmTrainerConfig(
         method_name=name,
         max_num_iterations=steps,
@@ -65,7 +69,7 @@ def method(
         steps_per_eval_batch=0,
         steps_per_eval_all_images=5000,
         steps_per_save=2000,
-        pipeline=LpmPipelineConfig(datamanager=LpmDatamanagerConfig(), model=model),
+        pipeline=LpmPipelineConfig(datamanager=datamanager, model=model),
         optimizers=optimizers | _camera_optimizers(),
         vis="viewer",
     )
@@ -101,7 +105,7 @@ splatfacto_lpm_pixel = method(
 splatfacto_lpm_2dgs = method(
     "splatfacto-lpm-2dgs",
     "LPM on 2D Gaussian surfels, for depth, normals and meshes.",
-    replace(best_model(), host=SurfelConfig(), use_absgrad=False, densify_grad_thresh=3e-4),
+    replace(best_model(), host=SurfelConfig(), stop_subsampling_at=0, use_absgrad=False, densify_grad_thresh=3.7e-4),
     annealed_optimizers(),
 )
 splatfacto_lpm_spacetime = method(

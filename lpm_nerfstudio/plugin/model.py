@@ -19,7 +19,7 @@ from torch import Tensor
 from lpm_nerfstudio.density.dome import Dome
 from lpm_nerfstudio.density.lpm import Lpm
 from lpm_nerfstudio.density.population import Population
-from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size, limit_colours
+from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size, limit_colours, with_dropout
 from lpm_nerfstudio.density.rig import Rig
 from lpm_nerfstudio.density.seeding import has_points, initial_gaussians
 from lpm_nerfstudio.density.visibility import BlockIndex, frustum, share_in_view
@@ -30,14 +30,15 @@ from lpm_nerfstudio.matching.points import matched_points
 from lpm_nerfstudio.photographs.cells import Comparison
 from lpm_nerfstudio.photographs.corrections import Corrections
 from lpm_nerfstudio.photographs.sky import find_sky
-from lpm_nerfstudio.plugin.cameras import Pinhole, to_views, world_to_camera
+from lpm_nerfstudio.plugin.cameras import STRIDE, Pinhole, to_views, world_to_camera
 from lpm_nerfstudio.plugin.model_config import LpmModelConfig
 from lpm_nerfstudio.plugin.panoramas import is_pinhole, render_panorama
-from lpm_nerfstudio.plugin.pyramid import Pyramid, as_floats
+from lpm_nerfstudio.plugin.pyramid import Pyramid
 from lpm_nerfstudio.plugin.scores import image_scores, psnr
 from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.loss import photometric_loss
 from lpm_nerfstudio.render.types import NEAR_PLANE, Gaussians, Rendering
+from lpm_nerfstudio.schedule import dropout_share
 from lpm_nerfstudio.views import Matches, Views
 
 _VIEWER_BACKGROUND = (0.1490, 0.1647, 0.2157)  # what Splatfacto shows behind a scene trained on random backgrounds
@@ -45,6 +46,7 @@ _STEPS_PER_PSNR = 10
 _FEWEST_STEPS_PER_PRIOR, _MOST_PRIORS = 20, 240  # Each touches every Gaussian, however few are in view.
 _NEAR_SHARE = 0.05
 _MANY_VIEWS = 300
+_SMALLEST_SUBSAMPLED = 128  # pixels along the shorter side
 _MOST_SEEDS_AT_FIRST = 500_000  # before the budget is known
 
 
@@ -71,6 +73,8 @@ class LpmModel(SplatfactoModel):
         """How far away the views see the scene."""
         self.share_in_view = 1.0
         """The share of the training views that see a typical place."""
+        self.view_pixels = 1.0
+        """The mean size of a training view."""
         self.rig: Rig | None = None
         self._still_index: BlockIndex | None = None
         self.block_index: BlockIndex | None = None
@@ -97,6 +101,7 @@ class LpmModel(SplatfactoModel):
         known = self.seed_points if has_points(self.seed_points) or lpm is None else matched_points(lpm.matches, views)
         self.scene_depth = (known and typical_depth(views, known[0])) or 1.0
         self.share_in_view = share_in_view(views, self.scene_depth)
+        self.view_pixels = float(views.sizes.prod(-1).double().mean())
         self.host.use_views(views, self.scene_depth)
         budget = strategy.max_gaussians = config.max_gs_num or strategy.default_budget(views, self.share_in_view)
         if lpm is not None and config.lpm.seed and not config.random_init:
@@ -189,6 +194,11 @@ class LpmModel(SplatfactoModel):
         return self.step % 2 == 0 and self.step < (self.config.stop_priors_at or 0)
 
     @property
+    def _dropout_share(self) -> float:
+        views = self.num_train_data
+        return dropout_share(self.step / views, self.view_pixels, views * self.share_in_view, self.config.max_dropout)
+
+    @property
     def _hides_sky(self) -> bool:
         return self.training and self.dome.is_trained and self._checks_geometry
 
@@ -236,7 +246,23 @@ class LpmModel(SplatfactoModel):
         if self.config.camera_optimizer.mode != "off":
             refined = world_to_camera(self.camera_optimizer.apply_to_camera(camera)[0])
             pinhole = dataclasses.replace(pinhole, world_to_camera=refined)
+        if self.stride_at(self.step, pinhole) > 1:
+            view = camera.metadata["cam_idx"]  # type: ignore[index]
+            if not self.corrections.is_blurred(view):  # Blurring takes every pixel.
+                return pinhole.subsampled(view + self.step // self.num_train_data)
         return pinhole.reduced(self._get_downscale_factor())
+
+    def _get_downscale_factor(self) -> int:
+        return self.downscale_at(self.step) if self.training else 1
+
+    def downscale_at(self, step: int) -> int:
+        return 2 ** max(self.config.num_downscales - step // (self.config.resolution_schedule or 1), 0)
+
+    def stride_at(self, step: int, pinhole: Pinhole) -> int:
+        """Samples of a photograph cost as little as its half size, and keep all its detail."""
+        is_due = self.config.num_downscales and self.downscale_at(step) == 1
+        is_due = is_due and step < (self.config.stop_subsampling_at or 0)
+        return STRIDE if is_due and min(pinhole.width, pinhole.height) >= _SMALLEST_SUBSAMPLED else 1
 
     def get_gaussian_param_groups(self) -> dict[str, list[torch.nn.Parameter]]:
         return {name: [values] for name, values in self.gauss_params.items()}
@@ -290,16 +316,18 @@ class LpmModel(SplatfactoModel):
             sh_degree=min(self.step // (self.config.sh_degree_interval or 1), self.config.sh_degree),
             antialiased=self.config.rasterize_mode == "antialiased",
             with_depth=with_depth,
+            stride=pinhole.stride,
             absgrad=self.strategy.absgrad and self.step < self.strategy.refine_stop_iter,
             harmonics_optimizer=self.harmonics_optimizer,
         )
 
-    def comparison(self, pinhole: Pinhole, batch: dict) -> Comparison:
-        """A training view for a survey of the photographs, at the resolution now being trained."""
-        grey, pinhole = self.shs_0.new_full((3,), 0.5), pinhole.reduced(self._get_downscale_factor())
+    def comparison(self, pinhole: Pinhole, batch: dict, is_rough: bool = False) -> Comparison:
+        """A training view for a survey, at the resolution being trained. If rough, it has as few pixels as a step."""
+        factor = self._get_downscale_factor() * (self.stride_at(self.step, pinhole) if is_rough else 1)
+        grey, pinhole = self.shs_0.new_full((3,), 0.5), pinhole.reduced(factor)
         gaussians = self._gaussians(pinhole.time, self._selection(pinhole)[0])
         rendering = self._render(self.dome.left_out_of(gaussians), pinhole, grey, with_depth=True)
-        return Comparison.of(self._reduced(batch, "image"), self._mask(batch), rendering)
+        return Comparison.of(*self._pyramid.photograph(batch, factor, self.device), rendering)
 
     def _get_background_color(self) -> Tensor:
         """Splatfacto ignores the colour that `ns-render` asks for behind a crop."""
@@ -319,6 +347,8 @@ class LpmModel(SplatfactoModel):
         gaussians = self._gaussians(pinhole.time, params)
         with_depth = shows_depth or self._is_anchored or self.host.needs_depth(self.step)
         shown = self.dome.left_out_of(gaussians) if self._hides_sky else gaussians
+        if self.training and (dropped := self._dropout_share):
+            shown = dataclasses.replace(shown, opacities=with_dropout(shown.opacities, dropped))
         rendering = self._render(shown, pinhole, background, with_depth)
         colour = rendering.colour
         if self.training:  # the viewer renders between steps, and must leave these alone
@@ -339,18 +369,11 @@ class LpmModel(SplatfactoModel):
             outputs["depth"] = outputs["depth"].where(rendering.alpha > 0, outputs["depth"].detach().max())
         return outputs | {"background": background}
 
-    def _reduced(self, batch: dict, name: str) -> Tensor:
-        if not self.training:
-            return as_floats(batch[name].to(self.device))
-        return self._pyramid.reduced((name, batch["image_idx"]), batch[name], self._get_downscale_factor(), self.device)
-
-    def _mask(self, batch: dict) -> Tensor | None:
-        return self._reduced(batch, "mask") if "mask" in batch else None
-
     def _compared(self, outputs: dict, batch: dict) -> tuple[Tensor, Tensor, Tensor | None]:
         """The rendering and the photograph, made alike in all but the scene, and the pixels that count."""
-        view, background, mask = batch["image_idx"], outputs["background"], self._mask(batch)
-        rendered, photograph = outputs["rgb"], self._reduced(batch, "image")
+        view, rendered, background = batch["image_idx"], outputs["rgb"], outputs["background"]
+        pixels = self._trained_view.pixels if self.training else ()
+        photograph, mask = self._pyramid.photograph(batch, self._get_downscale_factor(), self.device, pixels)
         if self.training:
             rendered, photograph, mask = self.corrections.correct(view, rendered, photograph, mask)
             if self._hides_sky:

@@ -88,6 +88,8 @@ class LpmModelConfig(SplatfactoModelConfig):
     """Weight decay on the higher SH bands: a total factor of exp(-this) by stop-priors-at."""
     limit_colours: bool = False
     """Keeps each Gaussian's mean colour between black and white."""
+    max_dropout: float = 0.0
+    """The largest share of the Gaussians that a step hides at random, in a run that is long for its capture."""
     max_angular_size: float | None = None
     """The largest standard deviation of a Gaussian, over its distance from the nearest camera. None: no limit."""
     refine_every: int | None = None  # type: ignore[assignment]
@@ -95,7 +97,9 @@ class LpmModelConfig(SplatfactoModelConfig):
     warmup_length: int | None = None  # type: ignore[assignment]
     """The step after which Gaussians are added and removed. None: a sixtieth of the run."""
     resolution_schedule: int | None = None  # type: ignore[assignment]
-    """The steps between doublings of the training resolution. None: a tenth of the run; for sampled a sixth."""
+    """The steps between doublings of the training resolution. None: a tenth of the run; for sampled a twentieth."""
+    stop_subsampling_at: int | None = 0
+    """From the last doubling to this step, a quarter of the pixels is drawn. None: 80% of a short run, half a long."""
     sh_degree_interval: int | None = None  # type: ignore[assignment]
     """The steps between degrees of view-dependent colour. None: a thirtieth of the run."""
     stop_split_at: int | None = None  # type: ignore[assignment]
@@ -157,13 +161,15 @@ class FusedAdamConfig(AdamOptimizerConfig):
 
     eps: float = 1e-15
     """Added to the root of the second moment."""
+    beta1: float = 0.9
+    """The share of the momentum that each step keeps."""
     beta2: float = 0.999
     """The share of the second moment that each step keeps."""
 
     def setup(self, params: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
         from lpm_nerfstudio.render.adam import FusedAdam
 
-        return FusedAdam(params, lr=self.lr, eps=self.eps, weight_decay=self.weight_decay, beta2=self.beta2)
+        return FusedAdam(params, self.lr, self.eps, self.weight_decay, (self.beta1, self.beta2))
 
 
 @dataclass

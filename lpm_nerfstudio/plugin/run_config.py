@@ -98,6 +98,8 @@ class LpmDatamanagerConfig(_DatamanagerState, FullImageDatamanagerConfig):
     """Where images are kept, as far as they fit. The rest are read when they are needed."""
     cache_images_type: Literal["uint8"] = "uint8"  # type: ignore[assignment]
     """Images are always kept as bytes."""
+    train_cameras_sampling_strategy: Literal["random", "fps", "spread"] = "random"  # type: ignore[assignment]
+    """The order of the training views. spread keeps those that follow each other far apart."""
     train_cameras_sampling_seed: int | None = None  # type: ignore[assignment]
     """Seeds the order of the training views. None: --machine.seed."""
     matching: MatchingConfig = field(default_factory=MatchingConfig)

@@ -15,11 +15,16 @@ class FusedAdam(torch.optim.Adam):
     """`torch.optim.Adam` and its state, with torch's fused kernel on CUDA and ours on a CPU."""
 
     def __init__(
-        self, params: Iterable[torch.nn.Parameter], lr: float, eps: float, weight_decay: float = 0, beta2: float = 0.999
+        self,
+        params: Iterable[torch.nn.Parameter],
+        lr: float,
+        eps: float,
+        weight_decay: float = 0,
+        betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
         params = list(params)
         fused = params[0].is_cuda  # torch before 2.4 refuses it on a CPU.
-        super().__init__(params, lr=lr, betas=(0.9, beta2), eps=eps, weight_decay=weight_decay, fused=fused)
+        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, fused=fused)
         self._selected: tuple[Tensor, Tensor] | None = None
 
     @property

@@ -33,6 +33,7 @@ def rasterise(
     antialiased: bool = False,
     with_depth: bool = False,
     blur: float = BLUR,
+    stride: int = 1,
     with_coverage: bool = False,
     absgrad: bool = True,
     harmonics_optimizer: FusedAdam | None = None,
@@ -40,6 +41,8 @@ def rasterise(
     """Renders one pinhole view, differentiably in the Gaussians and in `world_to_camera`.
 
     Gaussians whose centres are nearer than `near_plane` are not drawn, and get a radius of 0.
+
+    With a `stride`, the pixels are samples that far apart of a finer image, and `blur` is in that image's pixels.
 
     With `with_coverage`, the backward pass fills `info["coverage"]` with the pixels that each Gaussian covers, each
     counted by the Gaussian's share in its colour. Without `absgrad` it is faster, and `.absgrad` means nothing.
@@ -49,7 +52,7 @@ def rasterise(
     """
     camera = world_to_camera, intrinsics, width, height
     picture = background, sh_degree, with_depth, near_plane
-    request = Request(*camera, *picture, antialiased, blur, with_coverage, absgrad, harmonics_optimizer)
+    request = Request(*camera, *picture, antialiased, blur / stride**2, with_coverage, absgrad, harmonics_optimizer)
     return _back_end(gaussians).draw_gaussians(gaussians, request)
 
 

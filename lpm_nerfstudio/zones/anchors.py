@@ -15,7 +15,7 @@ from lpm_nerfstudio.views import Matches, Views
 
 _GRID = 40
 _AT_ONCE = 2**18  # matches
-_TOLERANCE = 0.02  # in the log of depth
+_TOLERANCE = 0.01  # in the log of depth
 _FURTHEST_PULL = 0.3  # beyond it, the cell is on an outline: pulling the sky forward would make floaters of it
 
 

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ def trainer_of(packed_scene, gpu, tmp_path):
         config.max_num_iterations = RUN
         vars(config.pipeline.model).update(settings)
         torch.manual_seed(0)
+        stack.enter_context(patch("lpm_nerfstudio.plugin.model._SMALLEST_SUBSAMPLED", 0))
         stack.enter_context(packed(packed_scene, with_times=method.endswith("spacetime")))
         trainer = config.setup()
         trainer.setup()

@@ -148,8 +148,15 @@ def test_a_checkpoint_of_other_views_or_switches_loads():
 @pytest.mark.parametrize("views", [10, 300, 3000])
 @pytest.mark.parametrize("steps", [10, 1200, 30_000])
 def test_surveys_never_draw_many_more_views_than_training_does(views, steps):
-    assert len(survey_steps(steps, views)) * views <= 1.5 * steps
+    assert len(survey_steps(steps, views)) * views <= 0.5 * steps
+    assert len(survey_steps(steps, views, is_troubled=True)) * views <= steps
     assert bool(survey_steps(steps, views)) == (steps > 10 and steps > 2 * views)
+
+
+def test_only_troubled_photographs_get_a_survey_that_the_run_cannot_afford():
+    darkened = [picture * (0.7 if view % 2 else 1) for view, picture in enumerate(CLEAN)]
+    assert surveyed(VIEWS, darkened, CLEAN).is_troubled and not surveyed(VIEWS, CLEAN, CLEAN).is_troubled
+    assert survey_steps(1000, 250) < survey_steps(1000, 250, is_troubled=True)
 
 
 def test_a_street_is_not_surveyed_before_its_places_have_been_trained():

@@ -49,6 +49,7 @@ class Forecast:
         self._counts: list[int] = []
         self._step, self._downscale = 0, 0
         self._trial: _Trial | None = None
+        self._first_view = pipeline.training_pinhole(0)
 
     def _clock(self) -> float:
         """Costs on a CPU are compared in processor time, which other programs do not disturb."""
@@ -74,7 +75,7 @@ class Forecast:
         seconds, cost = recent[recent[:, 1] <= _OUTLIER * np.percentile(recent[:, 1], 75)].mean(0)
         steps = np.linspace(self._step + 1, length, _POINTS, endpoint=False)
         downscales = np.array([self._downscale_at(int(step)) for step in steps])
-        counts = self._model.num_points + self._growth(steps, downscales)
+        counts = self._model.num_points + self._growth(steps)
         slowdown = np.ones(_POINTS)
         if (counts[-1] > counts[0] or self._downscale > 1) and (trial := self._current_trial(set(downscales))):
             pixels = np.array([trial.by_downscale[each] - trial.by_downscale[self._downscale] for each in downscales])
@@ -84,19 +85,18 @@ class Forecast:
         return float(seconds * ((length - self._step - 1) * slowdown.mean() + scoring))
 
     def _downscale_at(self, step: int) -> int:
-        model, now = self._model, self._model.step
-        model.step = step
-        downscale, model.step = model._get_downscale_factor(), now
-        return downscale
+        """Subsampled steps cost what those at a reduced size do."""
+        return self._model.downscale_at(step) * self._model.stride_at(step, self._first_view)
 
-    def _growth(self, steps: np.ndarray, downscales: np.ndarray) -> np.ndarray:
+    def _growth(self, steps: np.ndarray) -> np.ndarray:
         """The Gaussians that will have been added by each of these evenly spaced steps."""
         model, rule = self._model, self._model.strategy
         start, stop = rule.refine_start_iter, rule.refine_stop_iter
         span = rule.refine_every * max(1, (self._step - start) // (2 * rule.refine_every))
         earlier = self._counts[max(0, len(self._counts) - 1 - span)]
         rate = max((model.num_points - earlier) / span, _LEAST_GROWTH * model.num_points / max(1, stop - start))
-        rates = rate * (self._downscale / downscales) ** _GROWTH_WITH_RESOLUTION * ((start < steps) & (steps < stop))
+        zooms = np.array([model.downscale_at(self._step) / model.downscale_at(int(step)) for step in steps])
+        rates = rate * zooms**_GROWTH_WITH_RESOLUTION * ((start < steps) & (steps < stop))
         return np.minimum(rates.cumsum() * (steps[1] - steps[0]), rule.room(model.population))
 
     def _current_trial(self, downscales: set[int]) -> _Trial | None:
