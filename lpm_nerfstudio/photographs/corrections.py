@@ -168,17 +168,23 @@ class Corrections(torch.nn.Module):
         rendered = blurred(rendered, self.blurs[view]) if has_blur else rendered
         return self.exposure(view).apply(rendered) if has_exposure else rendered
 
-    def use_held_out(self, training: Views, held_out: Views, exif: tuple[Tensor, Tensor] | None = None) -> None:
-        """`exif` gives each view of the two sets the log of its exposure, or NaN."""
-        self._split = training, held_out, exif
+    def use_held_out(
+        self,
+        training: Views,
+        held_out: Views,
+        exif: tuple[Tensor, Tensor] | None = None,
+        turns: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        """For the views of each set, `exif` has the log of their exposure or NaN, and `turns` their order."""
+        self._split = training, held_out, exif, turns
         self._forget()
 
     def held_out_exposure(self, view: int) -> Exposure:
-        """Predicted from the training views near it, its EXIF and its lens. Its pixels play no part."""
+        """From the training views near it in space and in turn, its EXIF and its lens. Its pixels play no part."""
         if not self._predicted:
-            training, held_out, exif = self._split
+            training, held_out, *clues = self._split
             known = torch.cat([self.log_gains, self.offsets[:, None]], dim=1).cpu()
-            rows = predicted(known, training, held_out, float(self.depth), exif).to(self.depth.device)
+            rows = predicted(known, training, held_out, float(self.depth), *clues).to(self.depth.device)
             ours, theirs = lenses_of(training + held_out).to(rows.device).split([len(training), len(held_out)])
             by_lens = rows.new_zeros(len(ours) + len(theirs)).index_put_((ours,), self.vignetting)
             self._predicted = [Exposure(*parts) for parts in zip(rows[:, :3], rows[:, 3], by_lens[theirs], strict=True)]

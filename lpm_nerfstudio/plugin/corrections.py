@@ -27,7 +27,11 @@ def prepare(pipeline: "LpmPipeline") -> None:
     datasets = data.train_dataset, data.eval_dataset
     training, held_out = (to_views(each.cameras) for each in datasets)
     first, second = (torch.tensor(each.metadata.get("exposures", [torch.nan] * len(each))) for each in datasets)
-    pipeline.model.corrections.use_held_out(training, held_out, (first, second))
+    turn_of = {
+        name: turn for turn, name in enumerate(sorted({*datasets[0].image_filenames, *datasets[1].image_filenames}))
+    }
+    own, theirs = (torch.tensor([float(turn_of[name]) for name in each.image_filenames]) for each in datasets)
+    pipeline.model.corrections.use_held_out(training, held_out, (first, second), (own, theirs))
 
 
 @torch.no_grad()

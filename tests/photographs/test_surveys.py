@@ -116,11 +116,11 @@ def test_shake_and_defocus_are_reproduced():
         assert (rendered - photographs[view]).abs().mean() < 0.3 * (CLEAN[view] - photographs[view]).abs().mean()
 
 
-def predicted_logs(known, exif=None, held_out=None):
+def predicted_logs(known, exif=None, held_out=None, turns=None):
     corrections = Corrections(PhotographsConfig(exposure=True), len(known))
     corrections.log_gains.copy_(known[:, None])
     views = wall_views(len(known))
-    corrections.use_held_out(views, held_out or wall_views(len(known), shift=0.5), exif)
+    corrections.use_held_out(views, held_out or wall_views(len(known), shift=0.5), exif, turns)
     return torch.stack([corrections.held_out_exposure(view).log_gains[0] for view in range(len(known))])
 
 
@@ -133,6 +133,16 @@ def test_a_held_out_exposure_is_predicted_as_far_as_it_can_be():
     exif = 3 * noise - 7, 3 * unseen - 7
     exif[0][5] = exif[1][0] = torch.nan
     assert (predicted_logs(noise - noise.mean(), exif) - unseen + noise.mean())[1:].abs().mean() < 0.02
+
+
+def test_an_exposure_that_drifts_in_time_is_predicted_from_the_photographs_before_and_after():
+    """As on a drone's flight, where neighbours in space were taken far apart."""
+    random = torch.Generator().manual_seed(0)
+    turns, noise = 2.0 * torch.randperm(60, generator=random), 0.3 * torch.randn(60, generator=random)
+    drifting, truth = (0.3 * (each / 19).sin() for each in (turns, turns + 1))
+    assert (predicted_logs(drifting, turns=(turns, turns + 1)) - truth).abs().mean() < 0.02
+    assert predicted_logs(drifting, turns=(turns, turns + 500)).abs().mean() < 0.1
+    assert predicted_logs(noise, turns=(turns, turns + 1)).abs().max() < 0.01
 
 
 def test_a_checkpoint_of_other_views_or_switches_loads():
