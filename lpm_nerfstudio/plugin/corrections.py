@@ -34,20 +34,23 @@ def prepare(pipeline: "LpmPipeline") -> None:
     pipeline.model.corrections.use_held_out(training, held_out, (first, second), (own, theirs))
 
 
+def planned_surveys(pipeline: "LpmPipeline", run_length: int) -> set[int]:
+    model = pipeline.model
+    if not model.corrections.needs_surveys:
+        return set()
+    return survey_steps(run_length, model.num_train_data, model.share_in_view, model.corrections.is_troubled)
+
+
 @torch.no_grad()
 def survey_if_due(pipeline: "LpmPipeline", step: int, run_length: int, last_length: int) -> None:
     """Every rank surveys for itself. A timed run may have had another length at the last step, which moves them."""
     model, photographs = pipeline.model, pipeline.datamanager.cached_train
-    corrections = model.corrections
-    if not corrections.needs_surveys:
-        return
-    capture = len(photographs), model.share_in_view, corrections.is_troubled
-    due = sum(each <= step for each in survey_steps(run_length, *capture))
-    if due <= sum(each < step for each in survey_steps(last_length, *capture)):
+    due = sum(each <= step for each in planned_surveys(pipeline, run_length))
+    if due <= sum(each < step for each in planned_surveys(pipeline, last_length)):
         return
     views, is_rough = pipeline.training_views(), step < _ROUGH_SHARE * run_length
     with model.drawing_every_view():
-        corrections.survey(
+        model.corrections.survey(
             views, lambda i: model.comparison(Pinhole.of_view(views[i], model.device), photographs[i], is_rough)
         )
 

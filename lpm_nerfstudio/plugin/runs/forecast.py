@@ -15,6 +15,7 @@ from statistics import fmean
 import numpy as np
 import torch
 
+from lpm_nerfstudio.plugin.corrections import planned_surveys
 from lpm_nerfstudio.plugin.pipeline import LpmPipeline
 from lpm_nerfstudio.plugin.runs.step import if_memory_allows
 from lpm_nerfstudio.render.loss import photometric_loss
@@ -23,6 +24,7 @@ from lpm_nerfstudio.render.types import Gaussians
 _RECENT_STEPS, _FEWEST_STEPS = 200, 5
 _TIMED_VIEWS, _THINNED_BY = 4, 4
 _OUTLIER = 4
+_SURVEY_COST = 0.4  # for each view, in steps at full resolution
 _POINTS = 60  # at which the rest of the run is evaluated
 _GROWTH_WITH_RESOLUTION = 0.67  # Growth speeds up with the images' width to this power.
 _LEAST_GROWTH = 0.5  # over the whole phase of growth, as a share of the Gaussians
@@ -46,6 +48,7 @@ class Forecast:
         self._pipeline, self._model = pipeline, pipeline.model
         self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_STEPS)
         """The seconds that steps at the present resolution took, by the wall and by `_clock`."""
+        self._newer: list[tuple[float, float]] = []
         self._counts: list[int] = []
         self._step, self._downscale = 0, 0
         self._trial: _Trial | None = None
@@ -59,19 +62,23 @@ class Forecast:
     def timing(self, step: int) -> Iterator[None]:
         started, cost = time.perf_counter(), self._clock()
         yield
-        if (downscale := self._downscale_at(step)) != self._downscale:
-            self._recent.clear()
         if self._counts:  # The first step also loads or compiles the kernels.
-            self._recent.append((time.perf_counter() - started, self._clock() - cost))
-        self._step, self._downscale = step, downscale
+            self._add(self._downscale_at(step), (time.perf_counter() - started, self._clock() - cost))
+        self._step = step
         self._counts.append(self._model.num_points)
 
+    def _add(self, downscale: int, timing: tuple[float, float]) -> None:
+        """A new resolution takes over once enough of its steps have been timed."""
+        (self._recent if downscale == self._downscale else self._newer).append(timing)
+        if len(self._newer) == _FEWEST_STEPS:
+            self._recent, self._newer, self._downscale = deque(self._newer, _RECENT_STEPS), [], downscale
+
     def seconds_left(self, length: int) -> float | None:
-        """Including the final scoring. None until enough steps have been timed."""
+        """Including the surveys and the final scoring. None until enough steps have been timed."""
         if len(self._recent) < _FEWEST_STEPS:
             return None
         recent = np.array(self._recent)
-        # A survey of the photographs takes as long as many steps, and most come early in a run.
+        # A survey of the photographs takes as long as many steps, and is counted apart.
         seconds, cost = recent[recent[:, 1] <= _OUTLIER * np.percentile(recent[:, 1], 75)].mean(0)
         steps = np.linspace(self._step + 1, length, _POINTS, endpoint=False)
         downscales = np.array([self._downscale_at(int(step)) for step in steps])
@@ -81,8 +88,9 @@ class Forecast:
             pixels = np.array([trial.by_downscale[each] - trial.by_downscale[self._downscale] for each in downscales])
             gaussians = trial.each_gaussian * (counts - fmean(self._counts[-len(self._recent) :]))
             slowdown += (pixels + gaussians).clip(0) / max(cost, 1e-4)
-        scoring = len(self._pipeline.datamanager.eval_dataset) * slowdown[-1]
-        return float(seconds * ((length - self._step - 1) * slowdown.mean() + scoring))
+        surveys = sum(step > self._step for step in planned_surveys(self._pipeline, length))
+        views = len(self._pipeline.datamanager.eval_dataset) + _SURVEY_COST * surveys * self._model.num_train_data
+        return float(seconds * ((length - self._step - 1) * slowdown.mean() + views * slowdown[-1]))
 
     def _downscale_at(self, step: int) -> int:
         """Subsampled steps cost what those at a reduced size do."""
@@ -95,7 +103,9 @@ class Forecast:
         span = rule.refine_every * max(1, (self._step - start) // (2 * rule.refine_every))
         earlier = self._counts[max(0, len(self._counts) - 1 - span)]
         rate = max((model.num_points - earlier) / span, _LEAST_GROWTH * model.num_points / max(1, stop - start))
-        zooms = np.array([model.downscale_at(self._step) / model.downscale_at(int(step)) for step in steps])
+        zooms = np.array(
+            [model.downscale_at(max(0, self._step - span // 2)) / model.downscale_at(int(step)) for step in steps]
+        )
         rates = rate * zooms**_GROWTH_WITH_RESOLUTION * ((start < steps) & (steps < stop))
         return np.minimum(rates.cumsum() * (steps[1] - steps[0]), rule.room(model.population))
 
