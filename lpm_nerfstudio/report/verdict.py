@@ -22,7 +22,7 @@ _FEW_MATCHES = 0.1  # of the median view's
 _ALONE = 2.5  # times the usual distance to the nearest camera
 _UNEVEN_EXPOSURE = 0.15
 """Stops between the darkest and the brightest. A scene trained without correction absorbs up to five sixths."""
-_OVERFITTED = 4
+_OVERFITTED = 5
 """How many dB better the training views must be than the held-out ones, to blame the number of photographs."""
 _SLIGHTLY_THIN, _THIN, _VERY_THIN = 0.01, 0.1, 0.4
 """Shares of a picture that too few cameras see. The rim of any capture has some."""
