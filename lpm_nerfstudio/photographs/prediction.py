@@ -40,7 +40,7 @@ def predicted(
         return values.new_zeros(len(wanted), values.shape[1])
     distances, nearest, weights = _neighbours(places, wanted, count)
     features = [(weights[..., None] * values[nearest]).sum(1)]
-    if turns is not None:
+    if turns is not None and len(turns[0].unique()) == len(values):  # A panorama's faces would predict each other.
         gaps, adjacent, shares = _neighbours(turns[0][:, None], turns[1][:, None], min(2, count))
         features.append((shares[..., None] * values[adjacent]).sum(1).where(gaps[:, :1] <= _MOST_TURNS, features[0]))
     if hints is not None and hints[0].isfinite().any():

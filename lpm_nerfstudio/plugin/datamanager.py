@@ -43,6 +43,9 @@ class LpmDatamanager(PhotographDatamanager):
                 "Leave out the dataparser to have the layout worked out."
             ) from None
         self.config, self._round_start, self._last_step = config, 0, -1
+        # The order waits for the first step. By then the cameras are adjusted, as a resumed run will find them.
+        if vars(self).pop("_spread_passes", None):
+            self.train_unseen_cameras: list[int] = []
 
     @cached_property
     def dataset_type(self) -> Callable[..., PinholeDataset]:  # type: ignore[override]
@@ -117,7 +120,7 @@ class LpmDatamanager(PhotographDatamanager):
         """Replays the shuffles up to this step, so a resumed or repeated step gets the view that it would have had."""
         while step >= self._round_start + len(self.train_unseen_cameras):
             self._round_start += len(self.train_unseen_cameras)
-            self.train_unseen_cameras: list[int] = self.sample_train_cameras()
+            self.train_unseen_cameras = self.sample_train_cameras()
         return self.train_unseen_cameras[(step - self._round_start) % len(self.train_unseen_cameras)]
 
     @cached_property

@@ -7,6 +7,7 @@ import yaml
 
 from lpm_nerfstudio.hosts.config import SpacetimeConfig
 from lpm_nerfstudio.plugin.model_config import LpmModelConfig
+from lpm_nerfstudio.schedule import scaled
 
 if TYPE_CHECKING:
     from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
@@ -26,6 +27,13 @@ def migrate(config: "LpmTrainerConfig") -> None:
         if model.strategy != "default":
             model.reset_alpha_every = model.cull_scale_thresh = model.cull_screen_size = None
         model.n_split_samples = 2
+
+
+def has_former_resolution_schedule(config: "LpmTrainerConfig") -> bool:
+    """Before subsampling, `sampled` stayed a sixth of the run at each resolution. That was no choice of the user's."""
+    model = config.pipeline.model
+    is_sixth = model.resolution_schedule == scaled(5_000, config.length)
+    return model.strategy == "sampled" and not model.stop_subsampling_at and is_sixth
 
 
 def _add_newer_fields(config: object) -> None:

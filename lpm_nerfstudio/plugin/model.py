@@ -70,7 +70,7 @@ class LpmModel(SplatfactoModel):
             self.bil_grids = BilateralGrid(self.num_train_data, *config.grid_shape)
         is_random = config.background_color == "random"
         self.background_color = torch.tensor(_VIEWER_BACKGROUND) if is_random else get_color(config.background_color)
-        self.step, self.crop_box, self._pyramid = 0, None, Pyramid()
+        self.step, self._ranks, self.crop_box, self._pyramid = 0, 1, None, Pyramid()
         self.scene_depth = 1.0
         """How far away the views see the scene."""
         self.share_in_view = 1.0
@@ -139,6 +139,7 @@ class LpmModel(SplatfactoModel):
 
     def follow_schedules(self, ranks: int = 1) -> None:
         """For when the config has been fitted to another length during the run."""
+        self._ranks = ranks
         vars(self.strategy).update(self.config.rule_settings())
         self.strategy.use_views(self.host.views, ranks)
 
@@ -197,8 +198,13 @@ class LpmModel(SplatfactoModel):
 
     @property
     def _dropout_share(self) -> float:
-        views = self.num_train_data
-        return dropout_share(self.step / views, self.view_pixels, views * self.share_in_view, self.config.max_dropout)
+        views_of_a_place = self.num_train_data * self.share_in_view
+        return dropout_share(self._visits, self.view_pixels, views_of_a_place, self.config.max_dropout)
+
+    @property
+    def _visits(self) -> float:
+        """To each training view, so far."""
+        return self.step * self._ranks / self.num_train_data
 
     @property
     def _hides_sky(self) -> bool:
@@ -251,7 +257,7 @@ class LpmModel(SplatfactoModel):
         if self.stride_at(self.step, pinhole) > 1:
             view = camera.metadata["cam_idx"]  # type: ignore[index]
             if not self.corrections.is_blurred(view):  # Blurring takes every pixel.
-                return pinhole.subsampled(view + self.step // self.num_train_data)
+                return pinhole.subsampled(view + int(self._visits))
         return pinhole.reduced(self._get_downscale_factor())
 
     def _get_downscale_factor(self) -> int:

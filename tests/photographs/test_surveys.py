@@ -143,6 +143,8 @@ def test_an_exposure_that_drifts_in_time_is_predicted_from_the_photographs_befor
     assert (predicted_logs(drifting, turns=(turns, turns + 1)) - truth).abs().mean() < 0.02
     assert predicted_logs(drifting, turns=(turns, turns + 500)).abs().mean() < 0.1
     assert predicted_logs(noise, turns=(turns, turns + 1)).abs().max() < 0.01
+    panoramas = turns // 12  # of six faces each
+    assert predicted_logs(noise[panoramas.long()], turns=(panoramas, panoramas + 0.5)).abs().max() < 0.01
 
 
 def test_a_checkpoint_of_other_views_or_switches_loads():

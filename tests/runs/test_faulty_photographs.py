@@ -2,12 +2,17 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch  # noqa: F401  Before pycolmap, whose own zlib would corrupt the heap.
 from PIL import Image
 from run_commands import assert_same_training, evaluate, folder_of, new_run, resume, run, summary_of
+
+from lpm_nerfstudio.plugin.cameras import to_views
+from lpm_nerfstudio.plugin.methods import splatfacto_lpm
+from lpm_nerfstudio.view_order import spread_passes
 
 import pycolmap  # isort: skip
 
@@ -60,3 +65,14 @@ def test_the_stored_run_scores_and_resumes_with_its_corrections(corrected, tmp_p
         checkpoint.unlink()
     resume(folder).succeeded()
     assert_same_training(folder, corrected[0])
+
+
+def test_the_order_of_views_is_that_of_the_adjusted_cameras(faulty):
+    """A resumed run reads those, and must draw the same views."""
+    config = deepcopy(splatfacto_lpm.config)
+    config.data, config.max_num_iterations = faulty[0], 100
+    config.resolve()
+    data = config.pipeline.setup(device="cpu").datamanager
+    assert "poses_moved" in data.train_dataset.metadata and not data.train_unseen_cameras
+    wanted = next(spread_passes(to_views(data.train_dataset.cameras), config.machine.seed))
+    assert [data.next_train(step)[1]["image_idx"] for step in range(len(wanted))] == wanted

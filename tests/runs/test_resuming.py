@@ -1,6 +1,7 @@
 import shlex
 import shutil
 import signal
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -21,6 +22,8 @@ from run_commands import (
     summary_of,
 )
 
+from lpm_nerfstudio.plugin.methods import splatfacto_lpm
+from lpm_nerfstudio.plugin.runs.resume import without_derived
 from reference.street import write_street
 
 
@@ -182,3 +185,12 @@ def test_a_street_is_trained_on_what_each_view_sees_and_resumes_exactly(tmp_path
     run(*new_run(street, broken), before=faults.at_step(33, faults.receive, signal.SIGTERM))
     resume(folder_of(broken)).succeeded()
     assert_same_training(folder_of(broken), folder_of(whole))
+
+
+def test_an_earlier_releases_resolution_schedule_follows_a_new_length():
+    earlier = deepcopy(splatfacto_lpm.config)
+    vars(earlier.pipeline.model).update(resolution_schedule=5000, stop_subsampling_at=0)
+    earlier.fit_schedules(30_000)
+    shorter = without_derived(earlier, splatfacto_lpm.config)
+    shorter.fit_schedules(6000)
+    assert shorter.pipeline.model.resolution_schedule == 300

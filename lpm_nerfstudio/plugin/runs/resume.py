@@ -10,6 +10,7 @@ from nerfstudio.engine.trainer import TrainerConfig
 
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin.compat import typed_flags
+from lpm_nerfstudio.plugin.migration import has_former_resolution_schedule
 from lpm_nerfstudio.plugin.run_config import LpmTrainerConfig
 from lpm_nerfstudio.plugin.runs.checkpoints import (
     GAUSSIANS,
@@ -103,6 +104,8 @@ def without_derived(earlier: LpmTrainerConfig, defaults: LpmTrainerConfig) -> Lp
     unset.max_num_iterations = earlier.max_num_iterations
     fitted = deepcopy(unset)
     fitted.fit_schedules(earlier.length)
+    if has_former_resolution_schedule(earlier):
+        fitted.pipeline.model.resolution_schedule = earlier.pipeline.model.resolution_schedule
     return _merged(earlier, fitted, unset, frozenset())
 
 
