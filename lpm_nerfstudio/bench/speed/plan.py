@@ -19,7 +19,7 @@ FIRST_STEP = 7001
 """Where in a full run the replicas are trained: with all harmonics, and still gathering the statistics for growth, but
 clear of any opacity reset."""
 FULL_RESOLUTION = ("--pipeline.model.num-downscales", 0)
-"""The default growth rule is still at half the resolution by then."""
+"""The default recipe is still subsampling by then."""
 WARM_UP_STEPS = 2
 """These load the kernels and allocate the optimiser's state, so they are not timed."""
 NEVER = 10**6
