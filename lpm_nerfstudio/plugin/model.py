@@ -380,8 +380,9 @@ class LpmModel(SplatfactoModel):
     def _compared(self, outputs: dict, batch: dict) -> tuple[Tensor, Tensor, Tensor | None]:
         """The rendering and the photograph, made alike in all but the scene, and the pixels that count."""
         view, rendered, background = batch["image_idx"], outputs["rgb"], outputs["background"]
-        pixels = self._trained_view.pixels if self.training else ()
-        photograph, mask = self._pyramid.photograph(batch, self._get_downscale_factor(), self.device, pixels)
+        # A held-out view must not make training's pyramid drop the level that it holds.
+        pyramid, pixels = (self._pyramid, self._trained_view.pixels) if self.training else (Pyramid(), ())
+        photograph, mask = pyramid.photograph(batch, self._get_downscale_factor(), self.device, pixels)
         if self.training:
             rendered, photograph, mask = self.corrections.correct(view, rendered, photograph, mask)
             if self._hides_sky:

@@ -22,7 +22,7 @@ def train_and_compare(command: list[str], scene: str) -> dict:
 
 
 def compare(config: Any, state: dict[str, Tensor], device: str) -> dict:
-    step = config.max_num_iterations // 4 * 2 - 2  # at full resolution, still growing, with every loss
+    step = config.max_num_iterations // 4 * 2 - 2  # past the coarse start, still growing, with every loss
     vars(config.pipeline.model).update(background_color="white", max_dropout=0.0)  # Devices draw other random numbers.
     ours, theirs = (_outcome(config, state, step, each) for each in ("cpu", device))
     differences: dict[str, dict[str, float]] = {
