@@ -4,6 +4,7 @@ Each one checks what it relies on, and tests/runs/test_compat.py has a test for 
 this module, so whatever is slow to import waits until it is needed.
 """
 
+import asyncio
 import atexit
 import gc
 import inspect
@@ -267,12 +268,33 @@ class _ServedFile:
         return page if self.may_share else page.replace(b"</head>", _NO_SHARE_BUTTON)
 
 
+def _taking_turns(connection: Any) -> Any:
+    """Viser 0.2.7 sends from two tasks. If a slow browser keeps both waiting, websockets 17 drops the connection."""
+    turn, drain = asyncio.Lock(), connection.drain
+
+    async def drain_in_turn() -> None:
+        async with turn:
+            await drain()
+
+    connection.drain = drain_in_turn
+    return connection
+
+
 class _PrivateServer(viser.infra.WebsockServer):
     """Sends the browser to no other site, and opens no public tunnel unless it may."""
 
     def __init__(self, may_share: bool, *, http_server_root: Path, **kwargs: Any) -> None:
         self._may_share = may_share
         super().__init__(http_server_root=_ServedFile(http_server_root, may_share), **kwargs)  # type: ignore[arg-type]
+
+    def start(self) -> None:
+        if (protocol := vars(viser.infra._infra).get("WebSocketServerProtocol")) is None:  # Viser 1.0 has no need.
+            return super().start()
+        from websockets.legacy.server import serve
+
+        in_turns = partial(serve, create_protocol=lambda *args, **kwargs: _taking_turns(protocol(*args, **kwargs)))
+        with patch("websockets.server.serve", in_turns):
+            super().start()
 
     def register_handler(self, message_cls: type, callback: Callable) -> None:
         if self._may_share or message_cls.__name__ != "ShareUrlRequest":

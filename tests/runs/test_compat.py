@@ -3,9 +3,12 @@
 import gc
 import os
 import pickle
+import queue
+import socket
 import subprocess
 import sys
 import threading
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +20,7 @@ from nerfstudio.engine.trainer import TrainerConfig
 from nerfstudio.scripts.viewer import run_viewer
 from nerfstudio.utils import eval_utils
 from viser._messages import GuiUpdateMessage
+from websockets.sync.client import connect
 
 from lpm_nerfstudio.errors import UserError
 from lpm_nerfstudio.plugin import compat
@@ -167,7 +171,9 @@ def test_an_action_that_the_render_thread_takes_at_once_raises_nothing():
 
 @pytest.fixture
 def server(tmp_path):
-    server = compat._PrivateServer(False, http_server_root=tmp_path, host="127.0.0.1", port=0, verbose=False)
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    server = compat._PrivateServer(False, http_server_root=tmp_path, host="127.0.0.1", port=port, verbose=False)
     server.start()
     yield server
     server.stop()
@@ -187,3 +193,14 @@ def test_a_callback_that_fails_holds_up_no_other(server):
     other.start()
     other.join(10)
     assert not other.is_alive()
+
+
+@pytest.mark.skipif(version("viser") >= "1", reason="It sends through another part of websockets.")
+def test_a_browser_that_falls_behind_keeps_its_connection(server):
+    clients, more_than_a_socket_holds = queue.Queue(), {"content": bytes(2**23)}
+    server.on_client_connect(clients.put)
+    with connect(f"ws://127.0.0.1:{server._port}", compression=None, max_size=None) as browser:
+        for sender in server, clients.get(timeout=10):
+            for control in "abcd":
+                sender.queue_message(GuiUpdateMessage(control, more_than_a_socket_holds))
+        assert all(len(browser.recv(timeout=10)) > 2**23 for _ in range(8))
