@@ -4,11 +4,14 @@ import math
 
 FULL_RUN = 30_000
 QUICK_RUN = 3_000
+STRIDE = 2
+"""Between the pixels of a subsampled step."""
 
 _VIEWS_OF_ONE_PLACE, _HIGHEST_RATE = 100, 2.25
 _SHORTEST_DEFAULT, _SIDE_PER_VISIT, _FEWEST_VISITS, _MOST_VISITS = 1_500, 4, 20, 150
 _RATE_WARMUP, _SUBSAMPLED_AFTER_GROWTH = 1_000, 450
 _DROPOUT_RAMP, _ENOUGH_VIEWS = 0.5, 32
+_EARLIEST_LAST_RESET = 400
 _ANNEALED_SHARE, _LAST_RATE = 0.4, 0.05
 
 
@@ -39,6 +42,11 @@ def milestones(run_length: int) -> dict[str, int]:
         # Until a scene has nearly settled, a step gains about as much from a quarter of the pixels.
         "stop_subsampling_at": min(scaled(24_000, run_length), run_length // 2 + _SUBSAMPLED_AFTER_GROWTH),
     }
+
+
+def free_space_steps(count: int, last: int) -> list[int]:
+    """Evenly spaced. There are none in a run too short for a true surface to recover."""
+    return [last * turn // count for turn in range(1, count + 1)] if last >= _EARLIEST_LAST_RESET else []
 
 
 def rate_warmup(run_length: int) -> int:

@@ -52,6 +52,10 @@ class Views:
     def focal_lengths(self) -> Float[Tensor, "*views 2"]:
         return self.intrinsics.diagonal(dim1=-2, dim2=-1)[..., :2]
 
+    @property
+    def mean_pixels(self) -> float:
+        return float(self.sizes.prod(-1).double().mean())
+
     def to_plane(self, pixels: Float[Tensor, "*views 2"]) -> Float[Tensor, "*views 2"]:
         return (pixels - self.intrinsics[..., :2, 2]) / self.focal_lengths
 

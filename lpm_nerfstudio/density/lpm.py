@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lpm_nerfstudio.density.config import LpmConfig
 from lpm_nerfstudio.density.dome import Dome
+from lpm_nerfstudio.density.free_space import floaters
 from lpm_nerfstudio.density.operations import Offspring, spheres
 from lpm_nerfstudio.density.population import Marked, Population, State, highest, indices
 from lpm_nerfstudio.density.seeding import has_points, initial_gaussians, surface_gaussians
@@ -83,7 +84,8 @@ class Lpm:
             self.matches = merged([self.matches, *dense])
         # Both read from the device, which a training step must not wait for.
         self._matched = set(torch.cat(groups_to_match(self.views.to("cpu"))).tolist())
-        self._anchors = Anchors.of(self.matches, self.views) if self.config.anchor_weight else None
+        needs_anchors = self.config.anchor_weight or self.config.free_space_resets
+        self._anchors = Anchors.of(self.matches, self.views) if needs_anchors else None
 
     def seed_gaussians(
         self, points: tuple[Tensor, Tensor] | None = None, sh_degree: int = 3, max_gaussians: int | None = None
@@ -102,6 +104,12 @@ class Lpm:
         if self._anchors is None:
             return depth.new_zeros(())
         return self.config.anchor_weight * self._anchors.loss(view_id, depth, alpha)
+
+    @torch.no_grad()
+    def reset_free_space(self, population: Population) -> None:
+        """Fades floaters. What many views need soon earns its opacity back, and what few need does not."""
+        if self._anchors is not None and self.config.reset and not self.is_paused and self.views.times is None:
+            population.fade(floaters(population, self._anchors, self.views), self.config.reset_opacity)
 
     def observe(self, state: State, steps_to_round: int, view_id: int, *picture: Any) -> None:
         """Keeps a view's error map if the next round will want it."""

@@ -8,9 +8,9 @@ from jaxtyping import Float
 from nerfstudio.cameras.cameras import Cameras
 from torch import Tensor
 
+from lpm_nerfstudio.schedule import STRIDE
 from lpm_nerfstudio.views import Views
 
-STRIDE = 2
 _LATTICES = (0, 0), (1, 1), (1, 0), (0, 1)  # the column and row of the first pixel
 
 

@@ -55,7 +55,7 @@ _RANGES = {
     Range(0, 1, above=True, below=True): "error_quantile reset_opacity",
     Range(0, 0.5, below=True): "cull_alpha_thresh",  # An opacity reset leaves twice this.
     Range(0, 4): "sh_degree num_downscales",
-    Range(0, 100): "jpeg_quality",
+    Range(0, 100): "jpeg_quality free_space_resets",
     Range(0, 65535): "websocket_port websocket_port_default",
     Range(0, 2**32 - 1): "seed train_cameras_sampling_seed",
     Range(-1): "max_num_display_images",

@@ -42,7 +42,7 @@ def annealed_optimizers() -> dict:
 
 def best_model() -> LpmModelConfig:
     zones: dict = {"error_quantile": 0.6, "patch_share": 0.5, "min_error": 0.08, "views_per_round": 4}
-    rounds: dict = {"most_densified": 0.02, "redundant_share": 0.15, "reset_views": 1}
+    rounds: dict = {"most_densified": 0.02, "redundant_share": 0.15, "reset_views": 1, "free_space_resets": 4}
     return LpmModelConfig(
         strategy="sampled",
         lpm=LpmConfig(seed=True, dense_views=None, anchor_weight=0.2, **zones, **rounds),

@@ -31,7 +31,7 @@ from lpm_nerfstudio.matching.points import matched_points
 from lpm_nerfstudio.photographs.cells import Comparison
 from lpm_nerfstudio.photographs.corrections import Corrections
 from lpm_nerfstudio.photographs.sky import find_sky
-from lpm_nerfstudio.plugin.cameras import STRIDE, Pinhole, to_views, world_to_camera
+from lpm_nerfstudio.plugin.cameras import Pinhole, to_views, world_to_camera
 from lpm_nerfstudio.plugin.model_config import LpmModelConfig
 from lpm_nerfstudio.plugin.panoramas import is_pinhole, render_panorama
 from lpm_nerfstudio.plugin.pyramid import Pyramid
@@ -39,7 +39,7 @@ from lpm_nerfstudio.plugin.scores import image_scores, psnr
 from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.loss import photometric_loss
 from lpm_nerfstudio.render.types import NEAR_PLANE, Gaussians, Rendering
-from lpm_nerfstudio.schedule import dropout_share
+from lpm_nerfstudio.schedule import dropout_share, free_space_steps
 from lpm_nerfstudio.views import Matches, Views
 
 _VIEWER_BACKGROUND = (0.1490, 0.1647, 0.2157)  # what Splatfacto shows behind a scene trained on random backgrounds
@@ -48,7 +48,6 @@ _FEWEST_STEPS_PER_PRIOR, _MOST_PRIORS = 20, 240  # Each touches every Gaussian, 
 _NEAR_SHARE = 0.05
 _MANY_VIEWS = 300
 _LARGE_ERROR = 0.1  # A larger one may be a passer-by, and pulls no harder.
-_SMALLEST_SUBSAMPLED = 128  # pixels along the shorter side
 _MOST_SEEDS_AT_FIRST = 500_000  # before the budget is known
 
 
@@ -103,7 +102,7 @@ class LpmModel(SplatfactoModel):
         known = self.seed_points if has_points(self.seed_points) or lpm is None else matched_points(lpm.matches, views)
         self.scene_depth = (known and typical_depth(views, known[0])) or 1.0
         self.share_in_view = share_in_view(views, self.scene_depth)
-        self.view_pixels = float(views.sizes.prod(-1).double().mean())
+        self.view_pixels = views.mean_pixels
         self.host.use_views(views, self.scene_depth)
         budget = strategy.max_gaussians = config.max_gs_num or strategy.default_budget(views, self.share_in_view)
         if lpm is not None and config.lpm.seed and not config.random_init:
@@ -167,6 +166,9 @@ class LpmModel(SplatfactoModel):
     def on_step_end(self, step: int) -> None:
         self.strategy.end_step(self.population, step)
         self._apply_priors(step)
+        resets, stop = self.config.lpm.free_space_resets, self.config.stop_priors_at or 0
+        if self.strategy.lpm is not None and step in free_space_steps(resets, stop):
+            self.strategy.lpm.reset_free_space(self.population)
         self.host.on_step_end(self.gauss_params, step)
 
     @torch.no_grad()
@@ -254,23 +256,14 @@ class LpmModel(SplatfactoModel):
         if self.config.camera_optimizer.mode != "off":
             refined = world_to_camera(self.camera_optimizer.apply_to_camera(camera)[0])
             pinhole = dataclasses.replace(pinhole, world_to_camera=refined)
-        if self.stride_at(self.step, pinhole) > 1:
+        if self.config.stride_at(self.step, pinhole) > 1:
             view = camera.metadata["cam_idx"]  # type: ignore[index]
             if not self.corrections.is_blurred(view):  # Blurring takes every pixel.
                 return pinhole.subsampled(view + int(self._visits))
         return pinhole.reduced(self._get_downscale_factor())
 
     def _get_downscale_factor(self) -> int:
-        return self.downscale_at(self.step) if self.training else 1
-
-    def downscale_at(self, step: int) -> int:
-        return 2 ** max(self.config.num_downscales - step // (self.config.resolution_schedule or 1), 0)
-
-    def stride_at(self, step: int, pinhole: Pinhole) -> int:
-        """Samples of a photograph cost as little as its half size, and keep all its detail."""
-        is_due = self.config.num_downscales and self.downscale_at(step) == 1
-        is_due = is_due and step < (self.config.stop_subsampling_at or 0)
-        return STRIDE if is_due and min(pinhole.width, pinhole.height) >= _SMALLEST_SUBSAMPLED else 1
+        return self.config.downscale_at(self.step) if self.training else 1
 
     def get_gaussian_param_groups(self) -> dict[str, list[torch.nn.Parameter]]:
         return {name: [values] for name, values in self.gauss_params.items()}
@@ -331,7 +324,7 @@ class LpmModel(SplatfactoModel):
 
     def comparison(self, pinhole: Pinhole, batch: dict, is_rough: bool = False) -> Comparison:
         """A training view for a survey, at the resolution being trained. If rough, it has as few pixels as a step."""
-        factor = self._get_downscale_factor() * (self.stride_at(self.step, pinhole) if is_rough else 1)
+        factor = self._get_downscale_factor() * (self.config.stride_at(self.step, pinhole) if is_rough else 1)
         grey, pinhole = self.shs_0.new_full((3,), 0.5), pinhole.reduced(factor)
         gaussians = self._gaussians(pinhole.time, self._selection(pinhole)[0])
         rendering = self._render(self.dome.left_out_of(gaussians), pinhole, grey, with_depth=True)

@@ -21,6 +21,7 @@ from lpm_nerfstudio.photographs.config import PhotographsConfig
 
 if TYPE_CHECKING:
     from lpm_nerfstudio.density.growth import GrowthRule
+    from lpm_nerfstudio.plugin.cameras import Pinhole
     from lpm_nerfstudio.plugin.model import LpmModel
 
 RuleName = Literal["default", "mcmc", "sampled"]
@@ -44,6 +45,7 @@ _RULE_SETTINGS = {
 }
 """Splatfacto's flags, and the growth rules' names for them, which are gsplat's."""
 _SHORTEST_INTERVAL = 10
+_SMALLEST_SUBSAMPLED = 128  # pixels along the shorter side
 
 
 @dataclass
@@ -132,6 +134,14 @@ class LpmModelConfig(SplatfactoModelConfig):
         if self.lpm.dense_views is None:
             self.lpm.dense_views = max(24, run_length * ranks // 30)
         self.host.fit_to_run(run_length)
+
+    def downscale_at(self, step: int) -> int:
+        return 2 ** max(self.num_downscales - step // (self.resolution_schedule or 1), 0)
+
+    def stride_at(self, step: int, pinhole: "Pinhole") -> int:
+        """Samples of a photograph cost as little as its half size, and keep all its detail."""
+        is_due = self.num_downscales and self.downscale_at(step) == 1 and step < (self.stop_subsampling_at or 0)
+        return schedule.STRIDE if is_due and min(pinhole.width, pinhole.height) >= _SMALLEST_SUBSAMPLED else 1
 
     def rule_settings(self) -> dict[str, Any]:
         given = {setting: getattr(self, flag) for flag, setting in _RULE_SETTINGS.items()}

@@ -117,10 +117,9 @@ class LpmTrainer(Trainer):
         self.callbacks = self.pipeline.get_training_callbacks(attributes)
 
     def _default_length(self) -> int:
-        cameras = self.pipeline.datamanager.train_dataset.cameras
-        pixels = int((cameras.width * cameras.height).double().mean())
-        length = schedule.default_length(len(cameras), pixels) // self.ranks.count
-        print(f"Planning {length:,} steps for {len(cameras):,} views. Change that with --max-num-iterations.")
+        views = self.pipeline.training_views()
+        length = schedule.default_length(len(views), views.mean_pixels) // self.ranks.count
+        print(f"Planning {length:,} steps for {len(views):,} views. Change that with --max-num-iterations.")
         return length
 
     def _continue(self, origin: Origin, checkpoint: Checkpoint) -> None:

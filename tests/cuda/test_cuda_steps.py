@@ -1,6 +1,7 @@
 """The real trainer on the pretend GPU, through all of gsplat's Python."""
 
 import copy
+import math
 from collections import Counter
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -32,7 +33,7 @@ def trainer_of(packed_scene, gpu, tmp_path):
         config.max_num_iterations = RUN
         vars(config.pipeline.model).update(settings)
         torch.manual_seed(0)
-        stack.enter_context(patch("lpm_nerfstudio.plugin.model._SMALLEST_SUBSAMPLED", 0))
+        stack.enter_context(patch("lpm_nerfstudio.plugin.model_config._SMALLEST_SUBSAMPLED", 0))
         stack.enter_context(packed(packed_scene, with_times=method.endswith("spacetime")))
         trainer = config.setup()
         trainer.setup()
@@ -81,6 +82,20 @@ def test_a_method_trains_without_waits_of_its_own_and_agrees_with_the_cpu(method
     result = compare(trainer.config, trainer.pipeline.state_dict(), "cuda")
     assert not result["beyond_tolerance"]
     assert max(result["differences"]["gradients"].values()) < 2e-3, result
+
+
+def test_a_floater_is_faded_by_the_end_of_the_priors(trainer_of, gpu):
+    trainer = trainer_of("splatfacto-lpm")
+    model, view = trainer.pipeline.model, trainer.pipeline.training_views()[0]
+    model.strategy_state["is_sorted"] = True
+    params = {name: values.data for name, values in model.gauss_params.items()}
+    params["means"][0] = view.centres + 0.1 * model.scene_depth * view.rotations[2]
+    params["scales"][0], params["opacities"][0] = math.log(0.01 * model.scene_depth), 0
+    before = params["opacities"].sigmoid()[:, 0]
+    waits_in(trainer, model.config.stop_priors_at, gpu)
+    is_faded = model.population.opacities.detach() < before / 2
+    true_points = before < 0.2
+    assert is_faded[0] and true_points.sum() > 100 and not (is_faded & true_points).any()
 
 
 def test_the_comparison_notices_a_back_end_that_differs(trainer_of, monkeypatch):

@@ -28,6 +28,7 @@ _SURVEY_COST = 0.4  # for each view, in steps at full resolution
 _POINTS = 60  # at which the rest of the run is evaluated
 _GROWTH_WITH_RESOLUTION = 0.67  # Growth speeds up with the images' width to this power.
 _LEAST_GROWTH = 0.5  # over the whole phase of growth, as a share of the Gaussians
+_GROWING_REFINEMENTS = 20  # Growth flattens after about this many, however long the run.
 _SECONDS_TO_EXIT = 1.5
 _SHORTEST_RUN = 10
 _STEPS_PER_MINUTE = 1000
@@ -94,7 +95,7 @@ class Forecast:
 
     def _downscale_at(self, step: int) -> int:
         """Subsampled steps cost what those at a reduced size do."""
-        return self._model.downscale_at(step) * self._model.stride_at(step, self._first_view)
+        return self._model.config.downscale_at(step) * self._model.config.stride_at(step, self._first_view)
 
     def _growth(self, steps: np.ndarray) -> np.ndarray:
         """The Gaussians that will have been added by each of these evenly spaced steps."""
@@ -103,9 +104,9 @@ class Forecast:
         span = rule.refine_every * max(1, (self._step - start) // (2 * rule.refine_every))
         earlier = self._counts[max(0, len(self._counts) - 1 - span)]
         rate = max((model.num_points - earlier) / span, _LEAST_GROWTH * model.num_points / max(1, stop - start))
-        zooms = np.array(
-            [model.downscale_at(max(0, self._step - span // 2)) / model.downscale_at(int(step)) for step in steps]
-        )
+        downscale_at = model.config.downscale_at
+        zooms = np.array([downscale_at(max(0, self._step - span // 2)) / downscale_at(int(step)) for step in steps])
+        stop = min(stop, self._step + _GROWING_REFINEMENTS * rule.refine_every)
         rates = rate * zooms**_GROWTH_WITH_RESOLUTION * ((start < steps) & (steps < stop))
         return np.minimum(rates.cumsum() * (steps[1] - steps[0]), rule.room(model.population))
 
