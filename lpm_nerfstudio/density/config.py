@@ -14,7 +14,7 @@ class LpmConfig:
     insert: bool = True
     """Put a new Gaussian in each zone that has none."""
     reset: bool = True
-    """Fade the Gaussians that lie between a camera and a zone, so that they must earn their opacity again."""
+    """Fade the Gaussians that lie before a zone, or in free space, so that they must earn their opacity again."""
     prune: bool = True
     """Remove at least as many Gaussians as were added: those that the pictures depend on least."""
     seed: bool = False

@@ -21,7 +21,7 @@ from lpm_nerfstudio.density.visibility import sort_by_position
 from lpm_nerfstudio.errors import is_out_of_memory
 from lpm_nerfstudio.hosts.host import Params
 from lpm_nerfstudio.machine import total_memory
-from lpm_nerfstudio.schedule import scaled
+from lpm_nerfstudio.schedule import free_space_steps, scaled
 from lpm_nerfstudio.views import Views
 
 _RESET_OPACITY = 0.2  # Splatfacto's
@@ -131,6 +131,16 @@ class GrowthRule(Strategy):
             room = self.room(population)
             rule = RoundContext(self.grow_grad2d, self._densify_in_zones, room, self.refine_every, step, self.dome)
             self._within_memory(self.lpm.run_round, population, rule)
+
+    def reset_free_space(self, population: Population, step: int, last: int) -> None:
+        """Up to step `last`, which a timed run moves as it goes. Like a round, it follows a refinement's cull."""
+        if self.lpm is None or step % self.refine_every or not len(population):
+            return
+        planned = free_space_steps(self.lpm.config.free_space_resets, last)
+        due = sum(each < step + self.refine_every for each in planned)
+        if due > population.state.get("free_space_resets", due):
+            self._within_memory(self.lpm.reset_free_space, population)
+        population.state["free_space_resets"] = due
 
     def end_step(self, population: Population, step: int) -> None:
         if self.refines_at(step):

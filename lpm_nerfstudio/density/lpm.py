@@ -105,7 +105,6 @@ class Lpm:
             return depth.new_zeros(())
         return self.config.anchor_weight * self._anchors.loss(view_id, depth, alpha)
 
-    @torch.no_grad()
     def reset_free_space(self, population: Population) -> None:
         """Fades floaters. What many views need soon earns its opacity back, and what few need does not."""
         if self._anchors is not None and self.config.reset and not self.is_paused and self.views.times is None:

@@ -39,7 +39,7 @@ from lpm_nerfstudio.plugin.scores import image_scores, psnr
 from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.loss import photometric_loss
 from lpm_nerfstudio.render.types import NEAR_PLANE, Gaussians, Rendering
-from lpm_nerfstudio.schedule import dropout_share, free_space_steps
+from lpm_nerfstudio.schedule import dropout_share
 from lpm_nerfstudio.views import Matches, Views
 
 _VIEWER_BACKGROUND = (0.1490, 0.1647, 0.2157)  # what Splatfacto shows behind a scene trained on random backgrounds
@@ -166,9 +166,7 @@ class LpmModel(SplatfactoModel):
     def on_step_end(self, step: int) -> None:
         self.strategy.end_step(self.population, step)
         self._apply_priors(step)
-        resets, stop = self.config.lpm.free_space_resets, self.config.stop_priors_at or 0
-        if self.strategy.lpm is not None and step in free_space_steps(resets, stop):
-            self.strategy.lpm.reset_free_space(self.population)
+        self.strategy.reset_free_space(self.population, step, self.config.stop_priors_at or 0)
         self.host.on_step_end(self.gauss_params, step)
 
     @torch.no_grad()

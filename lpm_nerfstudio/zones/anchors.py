@@ -40,10 +40,12 @@ class Anchors:
         bounds = (bound.where(nearest <= furthest, -bound).view(-1, _GRID, _GRID) for bound in (nearest, furthest))
         return Anchors(*bounds)
 
-    def nearest_around(self, view: int) -> Float[Tensor, "grid grid"]:
-        """The nearest log depth in each cell and its eight neighbours. NaN where none of them has a match."""
-        nearest = self.nearest[view, None].nan_to_num(neginf=torch.inf)
-        return (-functional.max_pool2d(-nearest, 3, 1, 1))[0].nan_to_num(posinf=torch.nan)
+    def nearest_around(self, view: int, fractions: Float[Tensor, "places 2"]) -> tuple[Tensor, Tensor]:
+        """The nearest log depth in each place's cell and its neighbours, or NaN, and whether that cell has a match."""
+        x, y = (fractions * _GRID).long().clamp(max=_GRID - 1).T
+        nearest = self.nearest[view].nan_to_num(neginf=torch.inf)
+        around = -functional.max_pool2d(-nearest[None], 3, 1, 1)[0]
+        return around.nan_to_num(posinf=torch.nan)[y, x], nearest[y, x].isfinite()
 
     def loss(
         self, view: int, depth: Float[Tensor, "height width 1"], alpha: Float[Tensor, "height width 1"]

@@ -84,13 +84,14 @@ def test_a_method_trains_without_waits_of_its_own_and_agrees_with_the_cpu(method
     assert max(result["differences"]["gradients"].values()) < 2e-3, result
 
 
-def test_a_floater_is_faded_by_the_end_of_the_priors(trainer_of, gpu):
+def test_a_floater_below_a_frame_is_faded_by_the_end_of_the_priors(trainer_of, gpu):
     trainer = trainer_of("splatfacto-lpm")
     model, view = trainer.pipeline.model, trainer.pipeline.training_views()[0]
-    model.strategy_state["is_sorted"] = True
+    model.strategy_state.update(is_sorted=True, free_space_resets=3)
     params = {name: values.data for name, values in model.gauss_params.items()}
-    params["means"][0] = view.centres + 0.1 * model.scene_depth * view.rotations[2]
-    params["scales"][0], params["opacities"][0] = math.log(0.01 * model.scene_depth), 0
+    (_, down, ahead), depth = view.rotations, 0.1 * model.scene_depth
+    params["means"][0] = view.centres + depth * (ahead + 0.55 * view.sizes[1] / view.focal_lengths[1] * down)
+    params["scales"][0], params["opacities"][0] = math.log(0.1 * depth), 0
     before = params["opacities"].sigmoid()[:, 0]
     waits_in(trainer, model.config.stop_priors_at, gpu)
     is_faded = model.population.opacities.detach() < before / 2
