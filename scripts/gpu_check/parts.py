@@ -18,7 +18,7 @@ from lpm_nerfstudio.schedule import FULL_RUN
 PARTS = ("build", "loss", "hosts", "stock", "mcmc", "lpm", "profile")
 _WITHOUT_LPM = "--pipeline.model.lpm.enabled", False
 _PHOTOGRAPHS_ON_HOST = "--pipeline.datamanager.cache-images", "cpu"
-_SHORT_RUN = 0.3  # of the steps: under a third of the time, even where a step costs the same whatever its Gaussians
+_SHORT_RUN = 0.1  # of the steps: a tenth of the time, even where a step costs the same whatever its Gaussians
 _LOG_LINES = 60
 
 

@@ -47,7 +47,7 @@ def targets(jobs: dict[str, dict], sizes: list[int]) -> list[dict]:
             )
         ),
         row("dB by which the short run is below stock", short, lambda ours, stock: stock["psnr"] - ours["psnr"], 0),
-        row("the short run's time over stock's", short, partial(_ratio, "train_seconds"), 1 / 3),
+        row("the short run's time over stock's", short, partial(_ratio, "train_seconds"), 1 / 10),
         row("the short run's peak memory over stock's", short, partial(_ratio, "peak_bytes"), 1),
         row("the full run's peak memory over stock's", ["lpm", "stock"], partial(_ratio, "peak_bytes"), 1),
     ]

@@ -97,6 +97,13 @@ def test_without_zones_ordinary_growth_goes_on_unchanged():
     assert torch.equal(with_lpm.params["means"], plain.params["means"])
 
 
+def test_the_control_densifies_where_there_is_no_zone():
+    no_zones = {"min_error": 10.0, "threshold_factor": 0.01}
+    for everywhere in False, True:
+        counts = Training(holed_wall(), lpm=no_zones | {"everywhere": everywhere}).run(12).state["last_round"]
+        assert counts["zones"] == 0 and (counts["densified"] > 0) == everywhere
+
+
 def test_a_paused_lpm_changes_nothing():
     training = Training(holed_wall())
     training.strategy.lpm.is_paused = True

@@ -11,6 +11,8 @@ from lpm_nerfstudio.matching.dense import match_densely
 from lpm_nerfstudio.matching.depths import typical_depth
 from lpm_nerfstudio.matching.geometry import triangulated_depths
 from lpm_nerfstudio.matching.match import joined, merged
+from lpm_nerfstudio.matching.planes import with_planes
+from lpm_nerfstudio.matching.stereo import DepthMap, Thumbnail
 from lpm_nerfstudio.views import Views
 from reference import room
 
@@ -78,3 +80,15 @@ def test_the_depth_of_a_street_does_not_grow_with_its_length(length):
     poses[:, 2, 3] = -torch.linspace(0, length / 2, 10)
     intrinsics = torch.tensor([[32.0, 0, 32], [0, 32, 32], [0, 0, 1]]).expand(10, 3, 3)
     assert 2 < typical_depth(Views(poses, intrinsics, torch.full((10, 2), 64)), fronts) < 6
+
+
+@pytest.mark.parametrize(("colour", "top", "is_wall"), [(0.5, 10, True), (0.5, 0, True), (0.95, 0, False)])
+def test_a_blank_area_takes_the_plane_of_its_edge_unless_it_may_be_sky(capture, colour, top, is_wall):
+    rows, columns = torch.meshgrid(torch.arange(HEIGHT), torch.arange(WIDTH), indexing="ij")
+    slanted = 0.3 + 0.001 * rows - 0.0005 * columns
+    blank = (rows >= top) & (rows < 90) & (columns > 30) & (columns < 130)
+    everywhere = torch.ones_like(blank)
+    photograph = Thumbnail(capture[0][0], torch.full((3, HEIGHT, WIDTH), colour), everywhere)
+    filled = with_planes(DepthMap(photograph, slanted.masked_fill(blank, 1), everywhere, ~blank, tolerance=0.01))
+    assert filled.consistent[blank].eq(is_wall).all()
+    assert torch.allclose(filled.nearness, slanted, atol=1e-4) == is_wall

@@ -25,7 +25,7 @@ _ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 _SOURCE_STEPS = 3000
 _MATCHED_SCENE = {"width": 160, "height": 120, "supersampling": 1}  # tracks cost the same at any resolution
 _FIXED_GAUSSIANS = ("--pipeline.model.refine-every", plan.NEVER)
-_INTERPOLATION_STEPS = 4
+_INTERPOLATION_STEPS, _REFIT_STEPS, _FILM_SECONDS = 4, 50, 2
 
 
 def probe(function: str, folder: Path, environment: dict[str, str], /, **arguments: object) -> dict:
@@ -232,11 +232,20 @@ class Suite:
         config = self._our_steps(size, self.threads)[0].config
 
         def measure(folder: Path) -> dict:
+            def ours(command: str, file: str, *flags: object) -> commands.Command:
+                return ["ns-lpm", command, "--load-config", config, "--output-path", folder / file, *flags]
+
+            halved = "--max-gaussians", SIZES[size].gaussians // 2, "--refit-steps", _REFIT_STEPS
             film = commands.render_command(config, folder / "video.mp4", "--interpolation-steps", _INTERPOLATION_STEPS)
             chosen = {
                 "eval": ["ns-eval", "--load-config", config, "--output-path", folder / "eval.json"],
                 "render": film,
                 "export": commands.export_command(config, folder),
+                "page": ours("export", "page.html", "--clean", "--no-score"),
+                "shrink": ours("export", "half.sog", *halved, "--no-score"),
+                "film": ours("render", "film.mp4", "--path", "fly-through", "--seconds", _FILM_SECONDS),
+                "mesh": ours("mesh", "mesh.glb"),
+                "report": ours("report", "report.html"),
             }
             if SIZES[size].nerfstudio_export:
                 chosen["nerfstudio_export"] = [

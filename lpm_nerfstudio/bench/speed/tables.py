@@ -6,7 +6,17 @@ from lpm_nerfstudio.bench.results import table
 from lpm_nerfstudio.bench.speed.plan import GROWTH_STEPS, SIZES, SizeName
 
 Rows = Iterator[tuple[str, str]]
-_COMMANDS = {"eval": "ns-eval", "render": "ns-render", "export": "ns-lpm export", "nerfstudio_export": "ns-export"}
+_COMMANDS = {
+    "eval": "ns-eval",
+    "render": "ns-render",
+    "export": "ns-lpm export",
+    "nerfstudio_export": "ns-export",
+    "page": "ns-lpm export, a cleaned page",
+    "shrink": "ns-lpm export, shrunk by half",
+    "film": "ns-lpm render",
+    "mesh": "ns-lpm mesh",
+    "report": "ns-lpm report",
+}
 
 
 def speed_tables(results: dict) -> str:
