@@ -45,7 +45,6 @@ class LpmConfig:
     """In how many of a round's views a Gaussian must lie in front of a zone to be reset."""
     reset_margin: float = 0.7
     """A Gaussian is in front of a zone when its depth is below this share of the nearest match that it covers."""
-
     free_space_resets: int = 0
     """How many times ns-train also fades what the matches see through anywhere, until stop-priors-at."""
 

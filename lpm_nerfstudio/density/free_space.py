@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lpm_nerfstudio.density.population import Marked, Population
-from lpm_nerfstudio.density.visibility import BlockIndex, frustum
+from lpm_nerfstudio.density.visibility import MANY_VIEWS, BlockIndex, frustum
 from lpm_nerfstudio.views import Views
 from lpm_nerfstudio.zones.anchors import Anchors
 
@@ -15,7 +15,6 @@ _WELL_IN_FRONT, _ON_THE_SURFACE = 0.3, 0.15  # in the log of depth
 _WITNESSES = 2
 _DEVIATIONS = 3
 _THINNEST = 1 / 256  # of the image. A match can be seen past anything thinner, such as a twig or a wire.
-_FEW_VIEWS = 300
 
 
 @torch.no_grad()
@@ -29,7 +28,7 @@ def floaters(population: Population, anchors: Anchors, views: Views) -> Marked:
     in_doubt, is_framed = torch.ones_like(sizes, dtype=torch.bool), torch.zeros_like(sizes, dtype=torch.bool)
     for number in range(len(views)):
         view = views[number]
-        if len(views) <= _FEW_VIEWS:
+        if len(views) <= MANY_VIEWS:
             rows = in_doubt.nonzero()[:, 0]
         else:  # Each view of a long capture must cost what it sees.
             planes = frustum(view.world_to_camera, view.intrinsics, *view.sizes.tolist())

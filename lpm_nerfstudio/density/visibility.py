@@ -11,6 +11,8 @@ from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.hosts.host import Params
 from lpm_nerfstudio.views import Views
 
+MANY_VIEWS = 300
+"""Beyond this, a pass over all the views is quicker with a `BlockIndex`."""
 _BLOCK = 128  # Gaussians that lie together in memory and share one bounding box
 _MARGIN = 0.15  # of the image's size: the rasteriser takes its Jacobians no further out
 _PADDING = 4.0  # pixels, for the blur and for what a host's filter adds

@@ -23,7 +23,7 @@ from lpm_nerfstudio.density.population import Population
 from lpm_nerfstudio.density.priors import decay_harmonics, limit_angular_size, limit_colours, with_dropout
 from lpm_nerfstudio.density.rig import Rig
 from lpm_nerfstudio.density.seeding import has_points, initial_gaussians
-from lpm_nerfstudio.density.visibility import BlockIndex, frustum, share_in_view
+from lpm_nerfstudio.density.visibility import MANY_VIEWS, BlockIndex, frustum, share_in_view
 from lpm_nerfstudio.hosts.host import Params, Rows
 from lpm_nerfstudio.matching.depths import typical_depth
 from lpm_nerfstudio.matching.images import ImageReader
@@ -46,7 +46,6 @@ _VIEWER_BACKGROUND = (0.1490, 0.1647, 0.2157)  # what Splatfacto shows behind a 
 _STEPS_PER_PSNR = 10
 _FEWEST_STEPS_PER_PRIOR, _MOST_PRIORS = 20, 240  # Each touches every Gaussian, however few are in view.
 _NEAR_SHARE = 0.05
-_MANY_VIEWS = 300
 _LARGE_ERROR = 0.1  # A larger one may be a passer-by, and pulls no harder.
 _MOST_SEEDS_AT_FIRST = 500_000  # before the budget is known
 
@@ -288,7 +287,7 @@ class LpmModel(SplatfactoModel):
     @contextmanager
     def drawing_every_view(self) -> Iterator[None]:
         """For while no Gaussian changes. Each view of a long capture then costs what it sees, not the whole scene."""
-        self._still_index = BlockIndex() if self.num_train_data > _MANY_VIEWS and not self.host.moves else None
+        self._still_index = BlockIndex() if self.num_train_data > MANY_VIEWS and not self.host.moves else None
         try:
             yield
         finally:

@@ -17,7 +17,7 @@ IN_FRONT = torch.tensor([[0.0, 0.1, -1.3]])
 @pytest.fixture(autouse=True, params=["short capture", "long capture"])
 def length(request, monkeypatch):
     if request.param == "long capture":
-        monkeypatch.setattr(free_space, "_FEW_VIEWS", 0)
+        monkeypatch.setattr(free_space, "MANY_VIEWS", 0)
 
 
 @torch.no_grad()
