@@ -14,6 +14,7 @@ from lpm_nerfstudio.export.formats import Codec
 from lpm_nerfstudio.plugin.posed_images import PosedImages
 from lpm_nerfstudio.plugin.refit import Objective, Refit
 from lpm_nerfstudio.render.types import Gaussians
+from lpm_nerfstudio.schedule import STRIDE
 
 _PRUNINGS = 5
 """Two Gaussians that share a job each look dispensable, so they are weighed again as others go."""
@@ -60,15 +61,18 @@ def contributions(gaussians: Gaussians, images: PosedImages) -> Float[Tensor, " 
 
     A pixel is linear in any one opacity, so the change is opacity times gradient: the blend weight, times the contrast
     with what lies behind. One backward pass only gives sums over pixels, but the square of a sum with random signs is
-    on average the sum of the squares.
+    on average the sum of the squares. A quarter of each view's pixels stand for them all.
     """
     random, opacities = torch.Generator(gaussians.means.device).manual_seed(0), gaussians.opacities.clone()
     gaussians, squares = replace(gaussians, opacities=opacities.requires_grad_()), torch.zeros_like(opacities)
     for index in range(len(images)):
-        picture = images.draw(gaussians, index).colour
+        pinhole, (_, mask) = images.pinhole(index).subsampled(index), images.read(index)
+        picture = images.draw_from(gaussians, pinhole).colour
         signs = 2 * torch.empty_like(picture).bernoulli_(0.5, generator=random) - 1
-        squares += torch.autograd.grad(picture, opacities, signs * images.photograph(index)[1])[0].square()
-    return squares * opacities.detach().square()
+        if mask is not None:
+            signs *= mask[pinhole.pixels][..., None].to(signs)
+        squares += torch.autograd.grad(picture, opacities, signs)[0].square()
+    return squares * (STRIDE * opacities.detach()).square()
 
 
 def tiled(gaussians: Gaussians, max_scale: float, most: int) -> Gaussians | None:

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lpm_nerfstudio.matching.images import ImageReader, MaskedImage
+from lpm_nerfstudio.plugin.cameras import Pinhole
 from lpm_nerfstudio.render.loss import Image
 from lpm_nerfstudio.render.rasterise import rasterise
 from lpm_nerfstudio.render.types import Gaussians, Rendering
@@ -62,14 +63,19 @@ class PosedImages:
         return replace(self, read=cache(read))
 
     def draw(self, gaussians: Gaussians, index: int, *, with_depth: bool = False) -> Rendering:
-        view = self.views[index]
-        width, height = view.sizes.tolist()
+        return self.draw_from(gaussians, self.pinhole(index), with_depth=with_depth)
+
+    def pinhole(self, index: int) -> Pinhole:
+        return Pinhole.of_view(self.views[index], self.background.device)
+
+    def draw_from(self, gaussians: Gaussians, pinhole: Pinhole, *, with_depth: bool = False) -> Rendering:
         return self.rasterise(
             gaussians,
-            view.world_to_camera,
-            view.intrinsics,
-            width,
-            height,
+            pinhole.world_to_camera,
+            pinhole.intrinsics,
+            pinhole.width,
+            pinhole.height,
+            stride=pinhole.stride,
             background=self.background,
             sh_degree=gaussians.sh_degree,
             antialiased=self.antialiased,
