@@ -1,6 +1,5 @@
 """Finds the sky in the photographs: bright or blue, smooth, open to the top, and with no point of the scene in it."""
 
-import math
 from dataclasses import dataclass
 
 import cv2
@@ -10,9 +9,9 @@ from jaxtyping import Bool, Float
 from scipy import ndimage
 from torch import Tensor
 
+from lpm_nerfstudio.matching.horizon import HORIZON, is_high, pixel_directions
 from lpm_nerfstudio.matching.images import ImageReader, MaskedImage
 from lpm_nerfstudio.matching.neighbours import in_frame
-from lpm_nerfstudio.matching.stereo import pixel_rays
 from lpm_nerfstudio.views import Views
 
 SIDE = 128
@@ -20,8 +19,7 @@ SIDE = 128
 _SMOOTH, _EDGE = 0.035, 0.1  # ranges of brightness around a pixel: the sky's usual, and a roof's or a twig's
 _BLUE, _LEAST_BLUE, _LEAST_WHITE = 1.15, 0.4, 0.65
 _SMALLEST_AREA = 0.01 * SIDE**2
-_HORIZON = math.sin(math.radians(-5))
-_MOST_BELOW, _MOST_WITH_POINTS = 0.1, 0.35
+_MOST_WITH_POINTS = 0.35
 _FAR = 4  # times the median depth
 _BLOCK = 8  # pixels, in which points are counted
 _MOST_POINTS = 20_000
@@ -44,7 +42,7 @@ def find_sky(views: Views, photographs: ImageReader, points: Float[Tensor, "poin
     pixels, directions, colours = torch.zeros(len(views), SIDE, SIDE, dtype=torch.bool), [], []
     for index in _looking_up(squares).nonzero()[:, 0].tolist():
         image, usable = _square(photographs(index))
-        rays = torch.nn.functional.normalize(pixel_rays(squares[index], SIDE, SIDE).permute(1, 2, 0), dim=-1)
+        rays = pixel_directions(squares[index], SIDE, SIDE)
         found = _sky_pixels(image, usable, rays[..., 2].numpy(), _holds_points(squares[index], points))
         pixels[index] = torch.from_numpy(found)
         directions.append(rays[::2, ::2][pixels[index, ::2, ::2]])
@@ -97,7 +95,6 @@ def _sky_pixels(image: np.ndarray, usable: np.ndarray, heights: np.ndarray, hold
         has_colour = blue > _BLUE * red or (blue > max(_LEAST_WHITE, 0.98 * red) and is_brightest)
         within = area.reshape(-1, _BLOCK, SIDE // _BLOCK, _BLOCK).all((1, 3))
         is_empty = (holds_points & within).sum() < _MOST_WITH_POINTS * within.sum()
-        is_high = (heights[area] < _HORIZON).mean() < _MOST_BELOW
-        if has_colour and is_empty and is_high and np.median(contrast[area]) < _SMOOTH:
-            found |= area & (heights > _HORIZON)
+        if has_colour and is_empty and is_high(heights[area]) and np.median(contrast[area]) < _SMOOTH:
+            found |= area & (heights > HORIZON)
     return found

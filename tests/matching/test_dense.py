@@ -1,5 +1,7 @@
 """Dense matches and their seeds, against the generated room's true geometry."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -92,3 +94,18 @@ def test_a_blank_area_takes_the_plane_of_its_edge_unless_it_may_be_sky(capture, 
     filled = with_planes(DepthMap(photograph, slanted.masked_fill(blank, 1), everywhere, ~blank, tolerance=0.01))
     assert filled.consistent[blank].eq(is_wall).all()
     assert torch.allclose(filled.nearness, slanted, atol=1e-4) == is_wall
+
+
+@pytest.mark.parametrize("colour", [(0.72, 0.74, 0.77), (0.9, 0.6, 0.4), (0.05, 0.07, 0.15)])
+@pytest.mark.parametrize("has_window", [False, True])
+def test_a_sky_of_any_colour_does_not_take_the_plane_of_its_roofline(capture, colour, has_window):
+    rows, columns = torch.meshgrid(torch.arange(HEIGHT), torch.arange(WIDTH), indexing="ij")
+    blank = rows < 30 + 25 * (columns // 40 % 2)
+    if has_window:
+        blank &= ~((rows > 10) & (rows < 30) & (columns > 45) & (columns < 75))
+    level = torch.tensor([[1.0, 0, 0, 0], [0, 0, -1, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
+    view, everywhere = replace(capture[0][0], world_to_camera=level), torch.ones_like(blank)
+    photograph = Thumbnail(view, torch.tensor(colour)[:, None, None].expand(3, HEIGHT, WIDTH), everywhere)
+    filled = with_planes(DepthMap(photograph, 0.3 * ~blank, everywhere, ~blank, tolerance=0.01))
+    assert filled.consistent[blank].eq(has_window).all()
+    assert torch.allclose(filled.nearness[blank], torch.tensor(0.3 * has_window), atol=1e-4)
