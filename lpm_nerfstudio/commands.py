@@ -129,6 +129,11 @@ def render_command(config: Path, video: Path, *flags: object) -> Command:
     return ["ns-render", "interpolate", "--load-config", config, "--output-path", video, *flags]
 
 
+def own_command(name: str, config: Path, output: Path, *flags: object) -> Command:
+    """One of `ns-lpm`'s that read a run and write a file."""
+    return ["ns-lpm", name, "--load-config", config, "--output-path", output, *flags]
+
+
 def export_command(config: Path, folder: Path) -> Command:
     """It writes `splat.ply`."""
-    return ["ns-lpm", "export", "--load-config", config, "--output-path", folder / "splat.ply", "--no-score"]
+    return own_command("export", config, folder / "splat.ply", "--no-score")

@@ -46,6 +46,7 @@ _VIEWER_BACKGROUND = (0.1490, 0.1647, 0.2157)  # what Splatfacto shows behind a 
 _STEPS_PER_PSNR = 10
 _FEWEST_STEPS_PER_PRIOR, _MOST_PRIORS = 20, 240  # Each touches every Gaussian, however few are in view.
 _NEAR_SHARE = 0.05
+_RARELY_SEEN = 1 / 8  # of the views
 _LARGE_ERROR = 0.1  # A larger one may be a passer-by, and pulls no harder.
 _MOST_SEEDS_AT_FIRST = 500_000  # before the budget is known
 
@@ -284,10 +285,16 @@ class LpmModel(SplatfactoModel):
             return {name: values.index_select(0, rows) for name, values in self.gauss_params.items()}, rows
         return {name: self.optimizers[name].select(rows) for name in self.gauss_params}, rows
 
+    @property
+    def steps_are_local(self) -> bool:
+        """Whether so few views see a place that a step should be of the Gaussians in view alone."""
+        return self.strategy.UPDATES_VISIBLE_ONLY and not self.host.moves and self.share_in_view < _RARELY_SEEN
+
     @contextmanager
     def drawing_every_view(self) -> Iterator[None]:
         """For while no Gaussian changes. Each view of a long capture then costs what it sees, not the whole scene."""
-        self._still_index = BlockIndex() if self.num_train_data > MANY_VIEWS and not self.host.moves else None
+        is_long = self.steps_are_local or (self.num_train_data > MANY_VIEWS and not self.host.moves)
+        self._still_index = BlockIndex() if is_long else None
         try:
             yield
         finally:

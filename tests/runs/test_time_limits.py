@@ -1,5 +1,6 @@
 """`--max-minutes` and the time left, on a clock that moves by each step's pixels and Gaussians."""
 
+import math
 import re
 import signal
 import sys
@@ -14,6 +15,7 @@ from lpm_nerfstudio.density import lpm
 from lpm_nerfstudio.plugin import run_config
 from lpm_nerfstudio.plugin.model import LpmModel
 from lpm_nerfstudio.plugin.runs.files import read_settings
+from reference.street import write_street
 
 
 def simulate_time(*other_faults):
@@ -46,13 +48,19 @@ def seconds_in_all(folder, *flags, **options):
     return earlier + float(re.findall(r"Clock: (\S+)", resume(folder, *flags, **options).succeeded().output)[-1])
 
 
-def test_the_time_left_is_right_from_a_tenth_of_the_way_in(capture, tmp_path):
+@pytest.mark.parametrize("is_street", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_time_left_is_right_from_a_tenth_of_the_way_in(capture, tmp_path, is_street):
+    """In a street a step draws only what is in view, so most of the growth adds nothing to its time."""
+    if is_street:
+        capture = write_street(tmp_path / "street", views=250)
     output = train(capture, tmp_path, "--max-num-iterations", 200, "--logging.steps-per-log", 10).succeeded().output
     seconds = {row["step"]: row["train_seconds"] for row in metrics_of(folder_of(tmp_path))}
     lines = re.findall(r"Step (\d+) of 200:.* about 0:(\d+):(\d+) left", output)
     assert lines[0][0] == "20"
+    held_out = math.ceil(len(list(capture.rglob("*.png"))) / 8)
+    scoring = held_out * (seconds[199] - seconds[190]) / 9
     for step, minutes, rest in lines:
-        assert 60 * int(minutes) + int(rest) == pytest.approx(seconds[199] - seconds[int(step)], rel=0.25)
+        assert 60 * int(minutes) + int(rest) == pytest.approx(seconds[199] + scoring - seconds[int(step)], rel=0.25)
 
 
 def test_a_timed_run_ends_on_time_and_annealed_even_if_it_was_stopped(capture, tmp_path):

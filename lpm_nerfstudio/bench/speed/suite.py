@@ -233,7 +233,7 @@ class Suite:
 
         def measure(folder: Path) -> dict:
             def ours(command: str, file: str, *flags: object) -> commands.Command:
-                return ["ns-lpm", command, "--load-config", config, "--output-path", folder / file, *flags]
+                return commands.own_command(command, config, folder / file, *flags)
 
             halved = "--max-gaussians", SIZES[size].gaussians // 2, "--refit-steps", _REFIT_STEPS
             film = commands.render_command(config, folder / "video.mp4", "--interpolation-steps", _INTERPOLATION_STEPS)

@@ -8,7 +8,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -117,8 +117,9 @@ class Forecast:
         return self._trial
 
     def _try(self, downscales: set[int]) -> _Trial:
-        costs = {downscale: self._cost(int(downscale)) for downscale in sorted(downscales)}
-        saved = costs[self._downscale] - self._cost(self._downscale, _THINNED_BY)
+        with self._model.drawing_every_view() if self._model.steps_are_local else nullcontext():
+            costs = {downscale: self._cost(int(downscale)) for downscale in sorted(downscales)}
+            saved = costs[self._downscale] - self._cost(self._downscale, _THINNED_BY)
         return _Trial(self._step, costs, max(0, saved) / (self._model.num_points * (1 - 1 / _THINNED_BY)))
 
     def _cost(self, downscale: int, every: int = 1) -> float:
@@ -127,7 +128,7 @@ class Forecast:
         for index in range(0, views, math.ceil(views / _TIMED_VIEWS)):
             camera = self._pipeline.training_pinhole(index).reduced(downscale)
             with torch.no_grad():
-                drawn = model._gaussians(camera.time)[::every]
+                drawn = model._gaussians(camera.time, model._selection(camera)[0])[::every]
                 drawn = replace(drawn, scales=drawn.scales * every**0.5)
             gaussians = Gaussians(*(values.detach().contiguous().requires_grad_() for values in vars(drawn).values()))
             started, size = self._synchronised_clock(), (camera.width, camera.height)

@@ -19,10 +19,8 @@ from lpm_nerfstudio.plugin.runs.files import mapped_tensors
 MEMORY_ATTEMPTS = 10
 _VIEWS_TRIED = 8
 _LENGTHS = ("means", "motions")
-_RARELY_SEEN = 1 / 8
-"""If a smaller share of the views sees a place, a step is of the Gaussians in view alone."""
 _STEPS_PER_VISIT = 3
-"""Such a step stands for this many, since Adam would otherwise have gone on moving them while they are out of view."""
+"""A local step stands for this many, since Adam would otherwise have gone on moving them while they are out of view."""
 
 Result = TypeVar("Result")
 Outcome = tuple[Tensor, dict[str, Tensor], dict[str, Any]]
@@ -67,8 +65,7 @@ class Stepper:
         model, optimizers = self._model, self._optimizers
         if any(optimizers.config[name]["optimizer"].max_norm is not None for name in model.gauss_params):
             return  # Clipping needs whole gradients.
-        is_local = model.strategy.UPDATES_VISIBLE_ONLY and not model.host.moves
-        if is_local and model.share_in_view < _RARELY_SEEN:
+        if model.steps_are_local:
             self._block_index = BlockIndex()
             fit_to_batch(optimizers, _STEPS_PER_VISIT, model.gauss_params)
         elif not self._keeps_gradients:
