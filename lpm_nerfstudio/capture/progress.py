@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-import torch
 from rich.console import Console
 from rich.progress import Progress
+
+from lpm_nerfstudio.render.threads import most_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -30,7 +31,7 @@ def shown(items: Iterable[Item], title: str, total: int | None) -> Iterator[Item
 
 
 def in_parallel(work: Callable[[Item], Result], items: Sequence[Item], title: str) -> list[Result]:
-    pool = ThreadPoolExecutor(torch.get_num_threads())
+    pool = ThreadPoolExecutor(most_threads())
     try:
         return list(shown(pool.map(work, items), title, len(items)))
     finally:

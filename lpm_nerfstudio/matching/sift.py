@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lpm_nerfstudio.matching.images import MaskedImage, reduced
 from lpm_nerfstudio.matching.matcher import Features
+from lpm_nerfstudio.render.threads import most_threads
 
 KEYPOINTS = 3000
 CONTRAST_THRESHOLD = 0.01
@@ -34,7 +35,7 @@ class SiftMatcher:
 def sift_features(grey: UInt8[np.ndarray, "height width"], count: int, *, evenly: bool = False) -> Features:
     """The strongest `count` keypoints or, if `evenly`, the strongest of each part of the picture in turn."""
     # OpenCV would take every core, whatever OMP_NUM_THREADS says.
-    cv2.setNumThreads(torch.get_num_threads())
+    cv2.setNumThreads(most_threads())
     # Without the precise upscale every keypoint is a quarter of a pixel off.
     sift = cv2.SIFT.create(0 if evenly else count, contrastThreshold=CONTRAST_THRESHOLD, enable_precise_upscale=True)
     if evenly:

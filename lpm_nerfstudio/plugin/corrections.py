@@ -10,6 +10,7 @@ from lpm_nerfstudio.photographs.corrections import survey_steps
 from lpm_nerfstudio.plugin.cameras import Pinhole, to_views
 from lpm_nerfstudio.plugin.photographs import photograph_of
 from lpm_nerfstudio.plugin.runs.cameras import StoredParser
+from lpm_nerfstudio.render.threads import on_free_cores
 from lpm_nerfstudio.views import Views
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ def prepare(pipeline: "LpmPipeline") -> None:
     """Adjusts inexact cameras, unless they are a stored run's, and tells the model which views are held out."""
     data, config = pipeline.datamanager, pipeline.model.config
     if config.photographs.poses and config.lpm.enabled and not isinstance(data.dataparser, StoredParser):
-        _adjust_cameras(data)
+        with on_free_cores():
+            _adjust_cameras(data)
     datasets = data.train_dataset, data.eval_dataset
     training, held_out = (to_views(each.cameras) for each in datasets)
     first, second = (torch.tensor(each.metadata.get("exposures", [torch.nan] * len(each))) for each in datasets)
