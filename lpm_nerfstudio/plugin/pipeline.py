@@ -96,10 +96,10 @@ class LpmPipeline(VanillaPipeline):
         return Pinhole.of_view(self.training_views()[index], self.device)
 
     @torch.no_grad()
-    def render_training_view(self, index: int) -> dict[str, Tensor]:
+    def render_training_view(self, index: int, downscale: int = 1) -> dict[str, Tensor]:
         """As the viewer would: this changes nothing that training depends on."""
         camera = self.datamanager.train_dataset.cameras[index : index + 1]
-        camera.metadata = {"pinhole": self.training_pinhole(index)}
+        camera.metadata = {"pinhole": self.training_pinhole(index).reduced(downscale)}
         model, was_training = self.model, self.model.training
         try:
             model.set_crop(None)

@@ -154,7 +154,8 @@ def test_the_mesh_lies_on_the_solids_in_the_captures_coordinates(trained, ns_lpm
     red, _, blue, _ = mesh.visual.vertex_colors[np.linalg.norm(mesh.vertices[:, :2], axis=1) < 1.8].mean(0)
     assert red > blue + 15
 
-    assert "Starting again" in ns_lpm(*opening, "--output-path", tmp_path / "coarse.ply", "--max-voxels", 40_000)
+    printed = ns_lpm(*opening, "--output-path", tmp_path / "coarse.ply", "--max-voxels", 40_000)
+    assert "would not fit" in printed and "Starting again" not in printed
     assert len(trimesh.load_mesh(tmp_path / "coarse.ply").faces) < len(mesh.faces)
 
 
