@@ -6,11 +6,14 @@ import re
 
 import numpy as np
 import pycolmap
+import pytest
 from PIL import Image
 from viewer_page import choose, control, number_after, share_near, share_of_wood, viewer, viewport, visiting, wait_until
 
 from lpm_nerfstudio.demo.scene import write_scene
 from lpm_nerfstudio.plugin.methods import splatfacto_lpm
+
+pytestmark = pytest.mark.slow
 
 NAME = "{1+1} <b>*bold* ![x](y) &amp; "
 VIRIDIS_ZERO = (68, 1, 84)

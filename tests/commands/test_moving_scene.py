@@ -25,6 +25,8 @@ from lpm_nerfstudio.plugin.methods import splatfacto_lpm, splatfacto_lpm_spaceti
 from lpm_nerfstudio.plugin.stored_run import StoredRun
 from measure_motion import moving_pixels, moving_scores
 
+pytestmark = pytest.mark.slow
+
 
 def train(capture, output, steps, method=splatfacto_lpm_spacetime, **settings):
     config = copy.deepcopy(method.config)

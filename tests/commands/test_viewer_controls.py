@@ -22,6 +22,8 @@ from lpm_nerfstudio.demo.scene import write_scene
 from lpm_nerfstudio.plugin import compat
 from lpm_nerfstudio.plugin.viewer.viewer import LpmViewer
 
+pytestmark = pytest.mark.slow
+
 STEPS = 150
 SUBJECT = np.array([0, 0, 0.2])  # what the still life's cameras look at
 

@@ -134,7 +134,7 @@ def test_photographs_that_do_not_fit_are_copied_ahead_without_a_wait(trainer_of,
 
 
 def test_a_step_on_those_in_view_changes_no_others(trainer_of, gpu, monkeypatch):
-    monkeypatch.setattr("lpm_nerfstudio.plugin.runs.step._RARELY_SEEN", 2)
+    monkeypatch.setattr("lpm_nerfstudio.plugin.model._RARELY_SEEN", 2)
     trainer = trainer_of("splatfacto-lpm")
     model = trainer.pipeline.model
     model.gauss_params["means"].data[::2] *= 100

@@ -4,10 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from wall import Training, cameras, matches_of, painted_wall
 
 from lpm_nerfstudio.density.strategy import LpmStrategy
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples/gsplat_loop.py"
 PROGRAM = """

@@ -54,10 +54,10 @@ def test_a_ply_holds_the_checkpoint_and_scores_as_the_run_did(trained, tmp_path)
 
 
 def test_the_printed_score_is_the_files_from_the_captures_own_cameras(trained, still_life, tmp_path):
-    printed = export(trained, tmp_path / "own.ply", "--coordinates", "capture", *SMALL)
+    printed = export(trained, tmp_path / "own.ply", "--coordinates", "capture", *SMALL, "--max-gaussians", 100)
     gaussians = read_ply(tmp_path / "own.ply")
     truth = np.mean([peak_signal_noise_ratio(*seen_from_colmap(gaussians, still_life, name)) for name in HELD_OUT])
-    assert len(gaussians.means) == 400
+    assert len(gaussians.means) == 100
     assert printed_psnr(printed) == pytest.approx(truth, abs=0.02)
     assert abs(truth - summary(trained)["psnr"]) > 0.1  # or the run's score would have passed for the file's
 

@@ -34,6 +34,8 @@ from lpm_nerfstudio.demo.scene import write_scene
 from lpm_nerfstudio.plugin import methods
 from reference.truth import distances_to_solids
 
+pytestmark = pytest.mark.slow
+
 HOSTS = {"mip": "still_life", "pixel": "still_life", "2dgs": "still_life", "spacetime": "moving_scene"}
 """The end of each method's name, and the fixture that gives it a capture."""
 SEEDS = 300

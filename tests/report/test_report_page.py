@@ -19,6 +19,8 @@ from lpm_nerfstudio.demo.scene import write_scene
 from lpm_nerfstudio.plugin.methods import splatfacto_lpm
 from lpm_nerfstudio.report import command
 
+pytestmark = pytest.mark.slow
+
 VIEWS, STEPS = 32, 300
 MARKUP = "00005<img_src=x><script>alert(1)&amp;\"'{{7*7}}$é.png"
 RUN_NAME = "<b>blurred $x^$ &lt;"

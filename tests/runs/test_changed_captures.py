@@ -19,6 +19,8 @@ from lpm_nerfstudio.capture.sources import Source
 from lpm_nerfstudio.capture.undistortion import undistorted_cameras
 from lpm_nerfstudio.plugin.runs.files import read_settings
 
+pytestmark = pytest.mark.slow
+
 
 def stored(folder):
     return torch.load(folder / "cameras.pt", weights_only=True)

@@ -5,6 +5,8 @@ import torch
 from plyfile import PlyData
 from run_commands import METHODS, PAPER, checkpoints, evaluate, folder_of, latest, metrics_of, new_run, run, summary_of
 
+pytestmark = pytest.mark.slow
+
 EVERYTHING = slice(None)
 
 

@@ -16,6 +16,8 @@ from lpm_nerfstudio.view_order import spread_passes
 
 import pycolmap  # isort: skip
 
+pytestmark = pytest.mark.slow
+
 LONGER = ["--max-num-iterations", 240, "--steps-per-save", 100, "--save-only-latest-checkpoint", False]
 
 

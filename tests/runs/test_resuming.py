@@ -26,6 +26,8 @@ from lpm_nerfstudio.plugin.methods import splatfacto_lpm
 from lpm_nerfstudio.plugin.runs.resume import without_derived
 from reference.street import write_street
 
+pytestmark = pytest.mark.slow
+
 
 def settings_of(folder):
     return yaml.load((folder / "config.yml").read_text(), yaml.Loader)

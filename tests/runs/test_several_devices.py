@@ -29,6 +29,8 @@ from run_commands import (
 
 from lpm_nerfstudio.cache import cache_folder
 
+pytestmark = pytest.mark.slow
+
 STEPS = 24
 BRIEF = "--max-num-iterations", STEPS, "--pipeline.model.refine-every", 7, "--pipeline.model.num-downscales", 0
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

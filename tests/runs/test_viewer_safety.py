@@ -18,6 +18,8 @@ from websockets.sync.client import connect
 
 from lpm_nerfstudio.cache import cache_folder
 
+pytestmark = pytest.mark.slow
+
 VISER = version("viser")
 CAMERA = {
     "type": "ViewerCameraMessage",
