@@ -231,6 +231,7 @@ def load_tensors(path: Path, device: str) -> Any:
 _LEAST_RESOLUTION, _MOST_RESOLUTION = 64, 2048  # the ends of the Max res slider
 _LEAST_SIDE = 8
 _ATTEMPTS = 3
+_SECONDS_BETWEEN_REDRAWS = 0.5
 _DEPTH_BUFFER, _FAR = "gl_z_buf_depth", 1e3
 _NOT_PICTURES = _DEPTH_BUFFER, "background"
 _REMOTE_SCRIPT = re.compile(rb'<script[^>]*src="https?://[^>]*></script>')
@@ -456,7 +457,7 @@ class HookedViewer(stock_viewer.Viewer):
     def __init__(self, config: ViewerConfig, log: Path, datapath: Path, pipeline: Any, *args: Any) -> None:
         _require_viewer_hooks()
         self.model_background = pipeline.model.background_color
-        self._connecting = threading.Lock()
+        self._connecting, self._next_redraw = threading.Lock(), 0.0
         parts: dict = {
             "ControlPanel": ViewerControls,
             "parse_object": _attributes_of_type,
@@ -497,9 +498,13 @@ class HookedViewer(stock_viewer.Viewer):
             super().handle_new_client(client)
 
     def update_scene(self, step: int, num_rays_per_batch: int | None = None) -> None:
-        self.train_util = self.control_panel.train_util  # Nerfstudio never reads the slider.
+        """Nerfstudio would redraw as often as it can, and a page that cannot keep up falls ever further behind."""
+        # It never reads the slider, and at 1 it does not redraw.
+        self.train_util = self.control_panel.train_util if time.monotonic() >= self._next_redraw else 1
         with suppress(KeyError):  # A browser that comes or goes meanwhile must not end training.
             super().update_scene(step, num_rays_per_batch)
+        if self.last_step == step:
+            self._next_redraw = time.monotonic() + _SECONDS_BETWEEN_REDRAWS
 
     def rerender(self) -> None:
         for thread in list(self.render_statemachines.values()):

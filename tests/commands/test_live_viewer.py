@@ -3,6 +3,9 @@
 import copy
 import json
 import re
+import time
+from itertools import count
+from unittest.mock import patch
 
 import numpy as np
 import pycolmap
@@ -86,15 +89,32 @@ def test_the_live_viewer_draws_training_and_its_zones(page, tmp_path):
         wait_until(lambda: share_near(picture(), VIRIDIS_ZERO) > 0.1)
 
 
-def test_a_run_says_that_it_is_over_and_shows_what_it_corrected(page, tmp_path):
-    scene = write_scene(tmp_path / "scene", views=12, width=64, height=48, points=600, supersampling=1)
-    Image.open(scene / "images/00003.png").point(lambda level: 0.4 * level).save(scene / "images/00003.png")
+def short_run(scene, output):
     config = copy.deepcopy(splatfacto_lpm.config)
     config.data = config.pipeline.datamanager.data = scene
-    config.output_dir, config.max_num_iterations, config.viewer.quit_on_train_completion = tmp_path, 100, True
+    config.output_dir, config.max_num_iterations, config.viewer.quit_on_train_completion = output, 100, True
     config.save_config()
     trainer = config.setup()
     trainer.setup()
+    return trainer
+
+
+def test_fast_steps_do_not_flood_the_page(page, tmp_path):
+    scene = write_scene(tmp_path / "scene", views=12, width=64, height=48, points=600, supersampling=1)
+    trainer = short_run(scene, tmp_path)
+    live, redraws = trainer.viewer_state, []
+    steps = count(step=1000)  # Each is far enough from the last for nerfstudio to redraw.
+    note_redraw = patch.object(live, "update_camera_poses", lambda: redraws.append(time.monotonic()))
+    no_timings = patch.dict("nerfstudio.utils.writer.GLOBAL_BUFFER", events={})
+    with visiting(page, live.viser_server.get_port()), note_redraw, no_timings:
+        wait_until(lambda: live.update_scene(next(steps), 64 * 48) or len(redraws) == 4)
+    assert np.diff(redraws).min() >= 0.5
+
+
+def test_a_run_says_that_it_is_over_and_shows_what_it_corrected(page, tmp_path):
+    scene = write_scene(tmp_path / "scene", views=12, width=64, height=48, points=600, supersampling=1)
+    Image.open(scene / "images/00003.png").point(lambda level: 0.4 * level).save(scene / "images/00003.png")
+    trainer = short_run(scene, tmp_path)
     with visiting(page, trainer.viewer_state.viser_server.get_port()):
         page.get_by_label("Photographs").click()
         trainer.train()
