@@ -21,15 +21,14 @@ def tour(output_dir: Path, steps: int, width: int) -> None:
     training = commands.Training("splatfacto-lpm", scene, output_dir, steps)
     with _announced("Training. The first run also compiles the kernels, which takes about a minute.", training.command):
         summary = training.run()
-    opened = "--load-config", training.config
     size = "--width", width // 4 * 8, "--height", width // 4 * 6
-    film = "ns-lpm", "render", *opened, "--output-path", video, *size
+    film = commands.own_command("render", training.config, video, *size)
     with _announced("Filming a turntable.", film):
         commands.run(film, output_dir / "render.log")
     export = commands.export_command(training.config, output_dir)
     with _announced("Exporting the Gaussians.", export):
         commands.run(export, output_dir / "export.log")
-    publish = "ns-lpm", "export", *opened, "--subject", "--output-path", page, "--no-score"
+    publish = commands.own_command("export", training.config, page, "--subject", "--no-score")
     with _announced("Cutting out the subject, as a web page.", publish):
         commands.run(publish, output_dir / "page.log")
 

@@ -1,4 +1,4 @@
-"""Whether a part of a picture is high enough to be sky. Up is +z."""
+"""Whether a part of a picture is high enough, or blue enough, to be sky. Up is +z."""
 
 import math
 
@@ -10,6 +10,8 @@ from lpm_nerfstudio.matching.stereo import pixel_rays
 from lpm_nerfstudio.views import Views
 
 HORIZON = math.sin(math.radians(-5))
+LEAST_BLUE = 0.4
+_BLUE_OVER_RED = 1.15
 _MOST_BELOW = 0.1
 
 
@@ -21,3 +23,7 @@ def pixel_directions(view: Views, height: int, width: int) -> Tensor:
 def is_high(heights: np.ndarray) -> bool:
     """From the z of each pixel's direction."""
     return bool((heights < HORIZON).mean() < _MOST_BELOW)
+
+
+def is_sky_blue(red: float, blue: float) -> bool:
+    return bool(blue > max(LEAST_BLUE, _BLUE_OVER_RED * red))

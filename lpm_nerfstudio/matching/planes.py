@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from lpm_nerfstudio.matching.horizon import is_high, pixel_directions
+from lpm_nerfstudio.matching.horizon import is_high, is_sky_blue, pixel_directions
 from lpm_nerfstudio.matching.stereo import DepthMap
 
 _SMALLEST_AREA = 0.02  # of the picture
@@ -45,7 +45,7 @@ def _may_be_sky(area: np.ndarray, colours: np.ndarray, heights: np.ndarray, in_p
     if not area[0].any():
         return False
     red, green, blue = colours[:, area].mean(1)
-    if green > 0.8 or blue > max(0.4, 1.15 * red):
+    if green > 0.8 or is_sky_blue(red, blue):
         return True
     if not is_high(heights[area]):
         return False

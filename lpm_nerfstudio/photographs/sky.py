@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from scipy import ndimage
 from torch import Tensor
 
-from lpm_nerfstudio.matching.horizon import HORIZON, is_high, pixel_directions
+from lpm_nerfstudio.matching.horizon import HORIZON, LEAST_BLUE, is_high, is_sky_blue, pixel_directions
 from lpm_nerfstudio.matching.images import ImageReader, MaskedImage
 from lpm_nerfstudio.matching.neighbours import in_frame
 from lpm_nerfstudio.views import Views
@@ -17,7 +17,7 @@ from lpm_nerfstudio.views import Views
 SIDE = 128
 """Every photograph is judged as a square of this many pixels."""
 _SMOOTH, _EDGE = 0.035, 0.1  # ranges of brightness around a pixel: the sky's usual, and a roof's or a twig's
-_BLUE, _LEAST_BLUE, _LEAST_WHITE = 1.15, 0.4, 0.65
+_LEAST_WHITE = 0.65
 _SMALLEST_AREA = 0.01 * SIDE**2
 _MOST_WITH_POINTS = 0.35
 _FAR = 4  # times the median depth
@@ -85,14 +85,14 @@ def _sky_pixels(image: np.ndarray, usable: np.ndarray, heights: np.ndarray, hold
     """A wall has texture or goes on below the horizon. A ceiling is seldom blue or the brightest thing in view."""
     blues = np.ascontiguousarray(image[..., 2])  # in which the sky differs most from walls and leaves
     contrast = cv2.morphologyEx(blues, cv2.MORPH_GRADIENT, np.ones((3, 3)))
-    labels, _ = ndimage.label((contrast < _EDGE) & (blues > _LEAST_BLUE) & usable)
+    labels, _ = ndimage.label((contrast < _EDGE) & (blues > LEAST_BLUE) & usable)
     top = max(np.s_[0], np.s_[-1], np.s_[:, 0], np.s_[:, -1], key=lambda edge: heights[edge].mean())
     found = np.zeros_like(usable)
     for label in np.intersect1d(labels[top], np.flatnonzero(np.bincount(labels.ravel())[1:] > _SMALLEST_AREA) + 1):
         area = labels == label
         red, _, blue = np.median(image[area], axis=0)
         is_brightest = (blues[~area] > blue).sum() <= 0.1 * (~area).sum()
-        has_colour = blue > _BLUE * red or (blue > max(_LEAST_WHITE, 0.98 * red) and is_brightest)
+        has_colour = is_sky_blue(red, blue) or (blue > max(_LEAST_WHITE, 0.98 * red) and is_brightest)
         within = area.reshape(-1, _BLOCK, SIDE // _BLOCK, _BLOCK).all((1, 3))
         is_empty = (holds_points & within).sum() < _MOST_WITH_POINTS * within.sum()
         if has_colour and is_empty and is_high(heights[area]) and np.median(contrast[area]) < _SMOOTH:

@@ -161,6 +161,13 @@ def test_the_mesh_lies_on_the_solids_in_the_captures_coordinates(trained, ns_lpm
     assert len(trimesh.load_mesh(tmp_path / "coarse.ply").faces) < len(mesh.faces)
 
 
+def test_a_mesh_that_outgrows_its_estimate_is_fused_again(trained, ns_lpm, tmp_path, monkeypatch):
+    monkeypatch.setattr("lpm_nerfstudio.export.mesh.fits", lambda *_: True)
+    path, opening = tmp_path / "mesh.ply", ("mesh", "--load-config", trained("2dgs").folder, "--coordinates", "capture")
+    assert "Starting again" in ns_lpm(*opening, "--output-path", path, "--max-voxels", 40_000)
+    assert trimesh.load_mesh(path).extents[:2].min() > 3  # the table
+
+
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [
