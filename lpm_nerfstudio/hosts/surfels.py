@@ -46,6 +46,7 @@ class SurfelHost(Host):
         self, gaussians: Gaussians, *camera: Any, antialiased: bool = False, stride: int = 1, **options: Any
     ) -> Rendering:
         """gsplat fixes the low-pass of surfels, whatever `antialiased` and `stride` say."""
+        options.pop("least_weight", None)  # It needs a falloff that is Gaussian on screen.
         return rasterise_surfels(gaussians, *camera, **options)
 
     def needs_depth(self, step: int) -> bool:

@@ -50,6 +50,7 @@ def best_model() -> LpmModelConfig:
         stop_subsampling_at=None,
         ssim_lambda=0.4,
         large_error_weight=1.2,
+        least_weight=0.004,
         densify_grad_thresh=0.00105,
         harmonic_decay=1.2,
         limit_colours=True,

@@ -324,6 +324,7 @@ class LpmModel(SplatfactoModel):
             stride=pinhole.stride,
             absgrad=self.strategy.absgrad and self.step < self.strategy.refine_stop_iter,
             harmonics_optimizer=self.harmonics_optimizer,
+            least_weight=self.config.least_weight if self.training and torch.is_grad_enabled() else 0.0,
         )
 
     def comparison(self, pinhole: Pinhole, batch: dict, is_rough: bool = False) -> Comparison:

@@ -88,6 +88,8 @@ class LpmModelConfig(SplatfactoModelConfig):
     """The weight of the mean size in the loss. None: 0.01 for mcmc, else 0."""
     large_error_weight: float = 0.0
     """The weight of a Huber loss. Unlike L1 and SSIM, it pulls harder where the error is larger."""
+    least_weight: float = 0.0
+    """On a CPU, a step leaves a Gaussian out where its share in the pixels' colour is below this. Not in 2DGS."""
     harmonic_decay: float = 0.0
     """Weight decay on the higher SH bands: a total factor of exp(-this) by stop-priors-at."""
     limit_colours: bool = False

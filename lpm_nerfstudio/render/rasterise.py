@@ -37,6 +37,7 @@ def rasterise(
     with_coverage: bool = False,
     absgrad: bool = True,
     harmonics_optimizer: FusedAdam | None = None,
+    least_weight: float = 0.0,
 ) -> Rendering:
     """Renders one pinhole view, differentiably in the Gaussians and in `world_to_camera`.
 
@@ -49,10 +50,14 @@ def rasterise(
 
     Given the harmonics' optimizer, the CPU's backward pass makes their step itself and leaves them no gradient, which
     saves a quarter of training's memory.
+
+    With a `least_weight`, the CPU leaves a Gaussian out of blocks of 4×4 pixels where it would have less than that
+    share in every pixel's colour. The gradients are exact for the picture that results. gsplat leaves nothing out.
     """
     camera = world_to_camera, intrinsics, width, height
     picture = background, sh_degree, with_depth, near_plane
-    request = Request(*camera, *picture, antialiased, blur / stride**2, with_coverage, absgrad, harmonics_optimizer)
+    backward = with_coverage, absgrad, harmonics_optimizer, least_weight
+    request = Request(*camera, *picture, antialiased, blur / stride**2, *backward)
     return _back_end(gaussians).draw_gaussians(gaussians, request)
 
 

@@ -77,6 +77,7 @@ class Request:
     with_coverage: bool = False
     absgrad: bool = False
     harmonics_optimizer: FusedAdam | None = None
+    least_weight: float = 0.0
 
 
 class Surface(NamedTuple):

@@ -85,6 +85,20 @@ def test_coverage_is_each_gaussians_share_of_the_pixels():
     torch.testing.assert_close(info["coverage"][0], shares, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_least_weight_leaves_out_only_what_barely_shows(seed):
+    scene, least = random_scene(seed, 1500, 40, 30), 0.004
+    options = {"sh_degree": 1, "with_depth": True, "least_weight": least}
+    images, gradients, _ = differentiate(rasterise, scene, torch.float32, **options)
+    true_images, true_gradients, truth = differentiate(rasterise_densely, scene, torch.float64, sh_degree=1)
+    assert (images - true_images)[..., :4].abs().mean() < least
+    for name, true_gradient in true_gradients.items():
+        assert (gradients[name] - true_gradient).norm() < 0.1 * true_gradient.norm(), name
+    weights, is_drawn = truth["weights"].amax((0, 1)), gradients["opacities"][truth["order"]] != 0
+    assert is_drawn[weights > 1.01 * least].all()
+    assert is_drawn[(weights > 0) & (weights < least / 4)].float().mean() < 0.5
+
+
 def test_a_thick_opaque_stack_stops_where_gsplat_does():
     scene = random_scene(2, 600, 33, 18)
     scene[0].opacities[:], scene[0].scales[:] = 1, scene[0].scales * 4

@@ -37,8 +37,9 @@ def time_kernels(command: list[str], replica: str, steps: int) -> dict:
     def count_and_blend(
         threads: int, splats: np.ndarray, tiles: layout.Tiles, settings: layout.Settings, images: layout.Images
     ) -> None:
+        listed = tiles._replace(entries=tiles.entries.copy())  # Blending drops some.
         blend(threads, splats, tiles, settings, images)
-        work.append(_work(len(splats), tiles, settings.width * settings.height))
+        work.append(_work(len(splats), listed, settings.width * settings.height))
 
     def after_step(step: int) -> None:
         if step < FIRST_STEP + WARM_UP_STEPS:

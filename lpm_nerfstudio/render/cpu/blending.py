@@ -38,15 +38,16 @@ from lpm_nerfstudio.render.cpu.simd import (
     exp2,
     floor,
     lane_numbers,
+    log2,
+    maxima,
+    maximum,
     minimum,
     scale,
-    sqrt,
     totals,
     where,
 )
 
 _BLOCKS = 16
-_RUN = 2 * LANES  # splats between two looks at which blocks are finished
 _AHEAD = 8  # splats that the backward pass fetches early
 
 # A tile's state has these vectors for each block. Going backward, colour and planes hold their gradients.
@@ -122,22 +123,25 @@ def _falloff(shape: Shape, x: Lanes, y: Lanes) -> tuple[Lanes, Lanes, Lanes]:
 
 
 @inline
-def _blocks_reached(splats: np.ndarray, ids: Pointer, at: int, corner: tuple[int, int]) -> Lanes:
-    """For each of sixteen splats, a number with a bit for each block that its ellipse meets.
+def _blocks_reached(splats: np.ndarray, ids: Pointer, corner: tuple[int, int], faintest: Pointer) -> Lanes:
+    """For each of sixteen splats, a number with a bit for each block where its log₂ alpha reaches `faintest`.
 
-    Within a row of blocks, an ellipse reaches furthest at the y nearest to that of its leftmost or rightmost point.
+    In a block, alpha is highest on the row or the column that is nearest to the splat's centre.
     """
-    x, y, qx, shear, qy, log_opacity, _, _ = load_columns(splats, ids, at, 0, 8)
-    x, y, level = x - (corner[0] + 0.5), y - (corner[1] + 0.5), log_opacity - layout.LOG_MIN_ALPHA
-    squared_width, lean, blocks = 1.0 / qx, shear / qy, broadcast(0.0)
-    extreme = lean * sqrt(level / (squared_width + shear * lean))
+    x, y, qx, shear, qy, log_opacity, _, _ = load_columns(splats, ids, 0, 0, 8)
+    x, y, blocks, zero = x - (corner[0] + 0.5), y - (corner[1] + 0.5), broadcast(0.0), broadcast(0.0)
+    ridge_slope = -qx * shear / (qy + qx * shear * shear)
     for top in range(0, TILE, 4):
-        low, high = clamp(-extreme, y - (top + 3), y - top), clamp(extreme, y - (top + 3), y - top)
-        leftmost = x + shear * low - sqrt((level - qy * low * low) * squared_width)  # NaN if it misses the row
-        rightmost = x + shear * high + sqrt((level - qy * high * high) * squared_width)
+        low, high = y - (top + 3), y - top
+        row_dy = clamp(zero, low, high)
+        row_peak, ridge_dx = log_opacity - qy * row_dy * row_dy, -shear * row_dy
         for column in range(4):
-            is_met = (leftmost <= 4 * column + 3) & (rightmost >= 4 * column)
-            blocks = where(is_met, blocks + (1 << top + column), blocks)
+            left, right = x - (4 * column + 3), x - 4 * column
+            off_ridge, dx = clamp(ridge_dx, left, right) - ridge_dx, clamp(zero, left, right)
+            dy = clamp(ridge_slope * dx, low, high)
+            across = dx + shear * dy
+            peak = maximum(row_peak - qx * off_ridge * off_ridge, log_opacity - qy * dy * dy - qx * across * across)
+            blocks = where(peak >= faintest[top + column], blocks + (1 << top + column), blocks)
     return blocks
 
 
@@ -176,11 +180,19 @@ def blend_splat(settings: Settings, splat: Pointer, blocks: int, state: Pointer)
 
 
 @inline
-def _unfinished_blocks(state: Pointer) -> int:
-    blocks = 0
-    for block in range(_BLOCKS):
-        blocks |= (bits(state[block * _FIELDS + _TRANSMITTANCE] > 0.0) != 0) << block
-    return blocks
+def _row_of_blocks(state: Pointer, first: int) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """Their transmittances."""
+    at = first * _FIELDS + _TRANSMITTANCE
+    return state[at], state[at + _FIELDS], state[at + 2 * _FIELDS], state[at + 3 * _FIELDS]
+
+
+@inline
+def _unfinished_blocks(state: Pointer, settings: Settings, faintest: Pointer) -> int:
+    """Also stores, for each block, the least log₂ alpha that could give a pixel of it a weight of `least_weight`."""
+    upper = _row_of_blocks(state, 0) + _row_of_blocks(state, 4)
+    light = maxima(upper + _row_of_blocks(state, 8) + _row_of_blocks(state, 12))
+    faintest[0] = maximum(log2(maximum(settings.least_weight / light, 1e-6)), layout.LOG_MIN_ALPHA)
+    return bits(light > settings.least_weight)
 
 
 @inline
@@ -205,25 +217,23 @@ def _blend_tile(
     _fetch_tile(tile, settings, images.colour)
     _fetch_tile(tile, settings, images.alpha)
     sort_by_depth(entries, count, spare)
-    corner, ids, reached = (
-        _open_tile(tile, settings, len(images.planes), state, pixels),
-        stack_indices(_RUN),
-        stack_vectors(2),
-    )
-    used, unfinished = 0, _unfinished_blocks(state)
-    while used < count and unfinished:
-        end = min(used + _RUN, count)
-        for place in range(_RUN):
-            ids[place] = splat_index(entries[min(used + place, count - 1)])
-        for half in range(2):
-            reached[half] = _blocks_reached(splats, ids, half * LANES, corner)
-        for entry in range(used, end):
-            blocks[entry] = np.int32(as_floats(reached)[entry - used]) & unfinished
-        for entry in range(used, end):
-            prefetch(row(splats, splat_index(entries[min(entry + _RUN, count - 1)])))
+    corner = _open_tile(tile, settings, len(images.planes), state, pixels)
+    ids, reached, faintest = stack_indices(LANES), stack_vectors(1), stack_vectors(1)
+    kept, unfinished = 0, _unfinished_blocks(state, settings, faintest)
+    for next_entry in range(0, count, LANES):
+        for lane in range(LANES):
+            ids[lane] = splat_index(entries[min(next_entry + lane, count - 1)])
+        reached[0], first = _blocks_reached(splats, ids, corner, as_floats(faintest)), kept
+        for lane in range(min(LANES, count - next_entry)):  # Those with no block are dropped, without a branch.
+            prefetch(row(splats, splat_index(entries[min(next_entry + lane + 2 * LANES, count - 1)])))
+            entries[kept], blocks[kept] = entries[next_entry + lane], np.int32(as_floats(reached)[lane]) & unfinished
+            kept += blocks[kept] != 0
+        for entry in range(first, kept):
             blend_splat(settings, row(splats, splat_index(entries[entry])), np.int64(blocks[entry]), state)
-        used, unfinished = end, _unfinished_blocks(state)
-    tiles.used[tile] = used
+        unfinished = _unfinished_blocks(state, settings, faintest)
+        if not unfinished:
+            break
+    tiles.used[tile] = kept
     _write_pixels(state, pixels, settings, images)
 
 
@@ -324,11 +334,10 @@ def _unblend_tile(
     for entry in range(used):
         prefetch(row(splats, splat_index(entries[min(entry + 2 * _AHEAD, used - 1)])))
         prefetch(row(sums.rows, _slot(row(splats, splat_index(entries[min(entry + _AHEAD, used - 1)])), corner)))
-        if blocks[entry]:
-            splat = row(splats, splat_index(entries[entry]))
-            slot, with_depth = _slot(splat, corner), len(gradients.planes) > 0
-            unblend_splat(settings, splat, np.int64(blocks[entry]), with_depth, state, row(sums.rows, slot))
-            row(sums.written, slot)[0] = 1
+        splat = row(splats, splat_index(entries[entry]))
+        slot, with_depth = _slot(splat, corner), len(gradients.planes) > 0
+        unblend_splat(settings, splat, np.int64(blocks[entry]), with_depth, state, row(sums.rows, slot))
+        row(sums.written, slot)[0] = 1
 
 
 @kernel

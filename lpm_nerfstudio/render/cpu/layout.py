@@ -59,6 +59,7 @@ class Settings(NamedTuple):
     with_depth: bool
     with_coverage: bool
     absgrad: bool
+    least_weight: np.float32
 
 
 class SurfelSettings(Settings):
@@ -70,11 +71,11 @@ class Tiles(NamedTuple):
 
     starts: np.ndarray
     entries: np.ndarray
-    """The bits of a splat's depth above its index. Blending sorts each list."""
+    """The bits of a splat's depth above its index. Blending sorts each list, and keeps those that it draws."""
     blocks: np.ndarray
     """For each entry, a bit for each block that it was blended into."""
     used: np.ndarray
-    """How far into each list blending went before the tile was opaque."""
+    """How many of each list were drawn."""
 
 
 class Images(NamedTuple):

@@ -147,7 +147,8 @@ def _render(gaussians: Gaussians, request: Request, kind: type[Settings]) -> tup
     camera = geometry.pack_camera(request)
     background = array(request.background.float()).reshape(3)
     options = request.antialiased, request.with_depth, request.with_coverage, request.absgrad
-    frame = _draw(_parameters(tensors), kind(camera, *size, background, degree, *options))
+    least_weight = np.float32(request.least_weight)
+    frame = _draw(_parameters(tensors), kind(camera, *size, background, degree, *options, least_weight))
 
     is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (world_to_camera, *tensors))
     first = layout.LOW_PASS_X if kind is SurfelSettings else layout.X

@@ -176,19 +176,26 @@ def pick(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, chosen: tuple
     return shuffle(builder, first, second, lanes)
 
 
-def _fold(builder: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
-    """Adds neighbouring lanes of neighbouring vectors until lane i holds the total of vector i."""
-    level = [*vectors, *[_FLOATS(None)] * (LANES - len(vectors))]
+def _fold(builder: ir.IRBuilder, combine: Callable[..., ir.Value], vectors: ir.Value) -> ir.Value:
+    """Combines neighbouring lanes of neighbouring vectors until lane i holds the result for vector i."""
+    level = cgutils.unpack_tuple(builder, vectors)
+    level += [_FLOATS(None)] * (LANES - len(level))
     for unit in 1, 1, 4, 4:
         pairs = zip(level[::2], level[1::2], strict=True)
-        level = [builder.fadd(pick(builder, *two, (0, 2), unit), pick(builder, *two, (1, 3), unit)) for two in pairs]
+        level = [combine(builder, *(pick(builder, *two, lanes, unit) for lanes in ((0, 2), (1, 3)))) for two in pairs]
     return level[0]
 
 
 @intrinsic
 def totals(_: TypingContext, vectors: types.Type) -> Intrinsic:
     """The sums of a tuple of up to sixteen vectors, one a lane. Far cheaper than summing each."""
-    return floats(vectors), lambda _, builder, __, values: _fold(builder, *cgutils.unpack_tuple(builder, values[0]))
+    return floats(vectors), lambda _, builder, __, values: _fold(builder, ir.IRBuilder.fadd, values[0])
+
+
+@intrinsic
+def maxima(_: TypingContext, vectors: types.Type) -> Intrinsic:
+    """Like `totals`, with the highest lane of each."""
+    return floats(vectors), lambda _, builder, __, values: _fold(builder, _choice(">"), values[0])
 
 
 @inline
