@@ -15,7 +15,6 @@ from nerfstudio.model_components.lib_bilagrid import BilateralGrid, color_correc
 from nerfstudio.models.splatfacto import RGB2SH, SplatfactoModel
 from nerfstudio.utils.colors import get_color
 from torch import Tensor
-from torch.nn.functional import smooth_l1_loss
 
 from lpm_nerfstudio.density.dome import Dome
 from lpm_nerfstudio.density.lpm import Lpm
@@ -47,7 +46,6 @@ _STEPS_PER_PSNR = 10
 _FEWEST_STEPS_PER_PRIOR, _MOST_PRIORS = 20, 240  # Each touches every Gaussian, however few are in view.
 _NEAR_SHARE = 0.05
 _RARELY_SEEN = 1 / 8  # of the views
-_LARGE_ERROR = 0.1  # A larger one may be a passer-by, and pulls no harder.
 _MOST_SEEDS_AT_FIRST = 500_000  # before the budget is known
 
 
@@ -406,9 +404,8 @@ class LpmModel(SplatfactoModel):
             self.strategy.observe(self.strategy_state, self.step, *view, rendered, photograph, mask)
         if mask is not None:
             rendered, photograph = rendered * mask, photograph * mask
-        losses = {"main_loss": photometric_loss(rendered, photograph, self.config.ssim_lambda)}
-        if weight := self.config.large_error_weight:
-            losses["large_error_loss"] = weight * smooth_l1_loss(rendered, photograph, beta=_LARGE_ERROR)
+        weights = self.config.ssim_lambda, self.config.large_error_weight
+        losses = {"main_loss": photometric_loss(rendered, photograph, *weights)}
         return losses | self._penalties(outputs, batch["image_idx"]) if self.training else losses
 
     def _penalties(self, outputs: dict, view: int) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""L1 and SSIM with their gradient, in one Triton kernel.
+"""L1, SSIM and Huber with their gradient, in one Triton kernel.
 
 A program takes a tile of one channel through four blurs: across and down for the windows' means, and again for the
 gradient. Each needs its neighbours' results, which go through a scratch area small enough to stay in the cache.
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lpm_nerfstudio.render.loss import WINDOW, taps
+from lpm_nerfstudio.render.loss import LARGE_ERROR, WINDOW, loss_shares, taps
 
 SIDE = 64
 """Of a tile, with the window's reach all round it."""
@@ -32,6 +32,8 @@ def loss_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as 
     width,
     l1_weight,
     ssim_weight,
+    huber_weight,
+    large_error,
     side: tl.constexpr,
     window: tl.constexpr,
 ):
@@ -104,8 +106,11 @@ def loss_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as 
         ours, theirs = tl.load(rendered + at, mask=fits, other=0.0), tl.load(photograph + at, mask=fits, other=0.0)
         d_l1 = tl.where(ours > theirs, 1.0, tl.where(ours < theirs, -1.0, 0.0))
         d_ssim = by_mean + 2 * ours * by_squares + theirs * by_product
-        tl.store(gradient + at, l1_weight * d_l1 - ssim_weight * d_ssim, mask=fits)
-        tl.store(losses + job, tl.sum(tl.sum(loss + l1_weight * tl.abs(ours - theirs), 1), 0))
+        error = ours - theirs
+        d_huber = tl.minimum(tl.maximum(error / large_error, -1.0), 1.0)
+        tl.store(gradient + at, l1_weight * d_l1 - ssim_weight * d_ssim + huber_weight * d_huber, mask=fits)
+        loss += l1_weight * tl.abs(error) + huber_weight * d_huber * (error - 0.5 * large_error * d_huber)
+        tl.store(losses + job, tl.sum(tl.sum(loss, 1), 0))
         tl.debug_barrier()
 
 
@@ -113,18 +118,18 @@ class TritonLoss(torch.autograd.Function):
     """The GPU side of `photometric_loss`, for images that the window fits in."""
 
     @staticmethod
-    def forward(ctx: Any, rendered: Tensor, photograph: Tensor, ssim_weight: float) -> Tensor:
+    def forward(ctx: Any, rendered: Tensor, photograph: Tensor, ssim_weight: float, huber_weight: float) -> Tensor:
         (height, width, _), reach = rendered.shape, WINDOW - 1
-        weights = (1 - ssim_weight) / (height * width * 3), ssim_weight / ((height - reach) * (width - reach) * 3)
+        numbers = height, width, *loss_shares(height, width, ssim_weight, huber_weight), LARGE_ERROR
         images = [image.float().expand(height, width, 3).contiguous() for image in (rendered, photograph)]
         jobs = 3 * triton.cdiv(height, SIDE - 2 * reach) * triton.cdiv(width, SIDE - 2 * reach)
         ctx.gradient, losses = torch.empty_like(images[0]), images[0].new_empty(jobs)
         scratch = losses.new_empty(min(jobs, _MOST_PROGRAMS), _PLANES, SIDE, SIDE)
         tensors = *images, taps(WINDOW, rendered.device), scratch, ctx.gradient, losses
         with torch.cuda.device_of(rendered):
-            loss_kernel[len(scratch),](*tensors, height, width, *weights, side=SIDE, window=WINDOW, num_warps=WARPS)
+            loss_kernel[len(scratch),](*tensors, *numbers, side=SIDE, window=WINDOW, num_warps=WARPS)
         return losses.sum()
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return ctx.gradient * d_loss, None, None
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return ctx.gradient * d_loss, None, None, None

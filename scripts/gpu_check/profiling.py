@@ -94,7 +94,7 @@ def time_loss(device: str, height: int, width: int) -> dict:
     rendered, photograph = (torch.rand(height, width, 3, device=device) for _ in range(2))
 
     def differentiate(function: loss.Loss) -> None:
-        torch.autograd.grad(function(rendered.requires_grad_(), photograph, 0.2), rendered)
+        torch.autograd.grad(function(rendered.requires_grad_(), photograph, 0.2, 0.0), rendered)
         wait_for_gpu()
 
     difference = loss.disagreement(fused, height, width, torch.device(device))

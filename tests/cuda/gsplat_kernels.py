@@ -136,9 +136,10 @@ def _launch(device, kernel, *arguments):
         return results
 
 
-def _triton_loss(rendered, photograph, _, __, gradient, losses, height, width, l1_weight, ssim_weight):
+def _triton_loss(rendered, photograph, _, __, gradient, losses, height, width, l1_weight, ___, huber_weight, ____):
     """The real one is checked in Triton's interpreter."""
-    loss_of = partial(unfused_loss, photograph=photograph, ssim_weight=1 - l1_weight * height * width * 3)
+    weights = {"ssim_weight": 1 - l1_weight * height * width * 3, "huber_weight": huber_weight * height * width * 3}
+    loss_of = partial(unfused_loss, photograph=photograph, **weights)
     losses.fill_(loss_of(rendered.detach()) / len(losses))
     gradient.copy_(*_gradients(lambda image: [loss_of(image)], [rendered], [1]))
 

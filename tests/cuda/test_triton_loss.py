@@ -21,7 +21,7 @@ COMPILED = """
 import triton
 from triton.backends.compiler import GPUTarget
 from lpm_nerfstudio.render.triton_loss import SIDE, WARPS, WINDOW, loss_kernel
-kinds = ["*fp32"] * 6 + ["i32"] * 2 + ["fp32"] * 2 + ["constexpr"] * 2
+kinds = ["*fp32"] * 6 + ["i32"] * 2 + ["fp32"] * 4 + ["constexpr"] * 2
 source = triton.compiler.ASTSource(loss_kernel, dict(zip(loss_kernel.arg_names, kinds)), dict(side=SIDE, window=WINDOW))
 for card in 80, 90:
     built = triton.compile(source, GPUTarget("cuda", card, 32), {"num_warps": WARPS})

@@ -12,15 +12,17 @@ from lpm_nerfstudio.render.types import Gaussians
 
 
 @pytest.mark.parametrize(("height", "width"), [(11, 11), (12, 16), (40, 91), (300, 23), (270, 200)])
-def test_the_loss_and_its_gradient_are_splatfactos(height, width):
+@pytest.mark.parametrize("huber_weight", [0, 1.2])
+def test_the_loss_and_its_gradient_are_splatfactos_plus_hubers(height, width, huber_weight):
     torch.manual_seed(0)
     photograph = torch.rand(height, width, 3)
     rendered = (photograph + 0.2 * torch.randn(height, width, 3)).clamp(0, 1)
     rendered[:3] = photograph[:3]
     ours, theirs = rendered.clone().requires_grad_(), rendered.double().requires_grad_()
-    loss = photometric_loss(ours, photograph, 0.2)
+    loss = photometric_loss(ours, photograph, 0.2, huber_weight)
     ssim = pytorch_msssim.ssim(theirs.permute(2, 0, 1)[None], photograph.double().permute(2, 0, 1)[None], data_range=1)
     truth = 0.8 * (theirs - photograph).abs().mean() + 0.2 * (1 - ssim)
+    truth = truth + huber_weight * torch.nn.functional.smooth_l1_loss(theirs, photograph.double(), beta=0.1)
     (3 * loss).backward(), (3 * truth).backward()
     assert loss.item() == pytest.approx(truth.item(), rel=1e-5)
     torch.testing.assert_close(ours.grad.double(), theirs.grad, rtol=0, atol=1e-4 * theirs.grad.abs().max().item())

@@ -1,4 +1,4 @@
-"""L1 and SSIM with their gradient, in one pass over the image.
+"""L1, SSIM and Huber with their gradient, in one pass over the image.
 
 Rows are read as they lie, channels interleaved, so a step of one pixel is three floats. The image is cut into panels
 small enough to stay in the cache. Going down a panel, each new row is blurred across into a ring of rows; the ring
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lpm_nerfstudio.render.cpu.jit import Context, array, borrow, inline, kernel, routine, share, use_threads
 from lpm_nerfstudio.render.cpu.memory import Pointer, as_floats, load, row, stack_vectors, store, take_ticket
-from lpm_nerfstudio.render.cpu.simd import LANES, Lanes, broadcast, lane_numbers, where
-from lpm_nerfstudio.render.loss import SIGMA, WINDOW
+from lpm_nerfstudio.render.cpu.simd import LANES, Lanes, broadcast, clamp, lane_numbers, where
+from lpm_nerfstudio.render.loss import LARGE_ERROR, SIGMA, WINDOW, loss_shares
 
 _BELL = np.exp(-0.5 * ((np.arange(WINDOW) - WINDOW // 2) / SIGMA) ** 2)
 _TAPS = np.tile(_BELL / _BELL.sum(), 2).astype(np.float32)  # twice over, so that a slice is the window rotated
@@ -101,7 +101,7 @@ def _finish_row(
     slopes: Pointer,
     y: int,
 ) -> Lanes:
-    """Writes the gradient of row y from column `left` to `end`, and returns the absolute differences."""
+    """Writes the gradient of row y from column `left` to `end`, and returns its L1 and Huber losses."""
     total, edge = broadcast(0.0), stack_vectors(3)
     for at, column in enumerate(range(left, end, LANES)):
         whole = column + LANES <= end
@@ -117,13 +117,15 @@ def _finish_row(
             ours, theirs = edge[0], edge[1]
         by_squares, by_product = _blur_down(slopes, y, _LINE + at), _blur_down(slopes, y, 2 * _LINE + at)
         d_ssim = _blur_down(slopes, y, at) + 2.0 * ours * by_squares + theirs * by_product
-        edge[2] = where(ours > theirs, weights[0], where(ours < theirs, -weights[0], 0.0)) - weights[1] * d_ssim
+        d_l1, error = where(ours > theirs, weights[0], where(ours < theirs, -weights[0], 0.0)), ours - theirs
+        d_huber = clamp(error * (1 / LARGE_ERROR), -1.0, 1.0)
+        edge[2] = d_l1 - weights[1] * d_ssim + weights[2] * d_huber
         if whole:
             store(gradient, column, edge[2])
         else:
             for lane in range(end - column):
                 gradient[column + lane] = as_floats(edge)[2 * LANES + lane]
-        total += abs(ours - theirs)
+        total += d_l1 * error + weights[2] * d_huber * (error - LARGE_ERROR / 2 * d_huber)
     return total
 
 
@@ -162,7 +164,7 @@ def _panel_loss(
             difference = _finish_row(
                 row(rendered, y), row(photograph, y), row(gradient, y), left, end, weights, slope_ring, y
             )
-            loss += weights[0] * difference + weights[1] * dissimilarity
+            loss += difference + weights[1] * dissimilarity
     return loss
 
 
@@ -170,7 +172,7 @@ def _panel_loss(
 def _loss(
     threads: int, rendered: np.ndarray, photograph: np.ndarray, weights: np.ndarray, gradient: np.ndarray
 ) -> float:
-    """`weights` are those of one absolute difference and of one window."""
+    """`weights` are from `loss_shares`."""
     height, vectors = len(rendered), -(-rendered.shape[1] // LANES)
     strips, panels = -(-height // _PANEL_ROWS), -(-vectors // _PANEL_VECTORS)
     panels += strips * panels % 2 * (vectors > 1)  # an even number of jobs shares out better
@@ -191,9 +193,9 @@ class FusedLoss(torch.autograd.Function):
     """The CPU side of `photometric_loss`, for images that the window fits in."""
 
     @staticmethod
-    def forward(ctx: Context, rendered: Tensor, photograph: Tensor, ssim_weight: float) -> Tensor:
+    def forward(ctx: Context, rendered: Tensor, photograph: Tensor, ssim_weight: float, huber_weight: float) -> Tensor:
         height, width, _ = rendered.shape
-        shares = (1 - ssim_weight) / (height * width * 3), ssim_weight / ((height - _REACH) * (width - _REACH) * 3)
+        shares = loss_shares(height, width, ssim_weight, huber_weight)
         rows = (array(image.float().expand(height, width, 3)).reshape(height, -1) for image in (rendered, photograph))
         gradient = borrow("image gradient", height, width * 3)
         loss = _loss(use_threads(), *rows, np.array(shares, np.float32), gradient)
@@ -201,5 +203,5 @@ class FusedLoss(torch.autograd.Function):
         return rendered.new_tensor(loss)
 
     @staticmethod
-    def backward(ctx: Context, d_loss: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return ctx.gradient if d_loss.item() == 1 else ctx.gradient * d_loss, None, None
+    def backward(ctx: Context, d_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return ctx.gradient if d_loss.item() == 1 else ctx.gradient * d_loss, None, None, None
