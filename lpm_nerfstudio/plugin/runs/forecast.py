@@ -133,6 +133,7 @@ class Forecast:
             gaussians = Gaussians(*(values.detach().contiguous().requires_grad_() for values in vars(drawn).values()))
             started, size = self._synchronised_clock(), (camera.width, camera.height)
             options = {"background": torch.zeros(3, device=model.device), "sh_degree": model.config.sh_degree}
+            options["least_weight"] = model.config.least_weight
             colour = model.draw(gaussians, camera.world_to_camera, camera.intrinsics, *size, **options).colour
             photometric_loss(colour, torch.zeros_like(colour), model.config.ssim_lambda).backward()
             costs.append(self._synchronised_clock() - started)
