@@ -54,7 +54,7 @@ _RANGES = {
     Range(0, 1, below=True): "patch_share max_dropout beta1 beta2",
     Range(0, 1, above=True, below=True): "error_quantile reset_opacity",
     Range(0, 0.5, below=True): "cull_alpha_thresh",  # An opacity reset leaves twice this.
-    Range(0, 0.02): "least_weight",  # Above the opacity that LPM's reset leaves, nothing would recover.
+    Range(0, 0.01): "least_weight",  # Well below the opacity that LPM's reset leaves, so that Gaussians can recover.
     Range(0, 4): "sh_degree num_downscales",
     Range(0, 100): "jpeg_quality free_space_resets",
     Range(0, 65535): "websocket_port websocket_port_default",

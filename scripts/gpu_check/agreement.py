@@ -23,7 +23,8 @@ def train_and_compare(command: list[str], scene: str) -> dict:
 
 def compare(config: Any, state: dict[str, Tensor], device: str) -> dict:
     step = config.max_num_iterations // 4 * 2 - 2  # past the coarse start, still growing, with every loss
-    vars(config.pipeline.model).update(background_color="white", max_dropout=0.0)  # Devices draw other random numbers.
+    # Devices draw other random numbers, and only the CPU leaves out what weighs little.
+    vars(config.pipeline.model).update(background_color="white", max_dropout=0.0, least_weight=0.0)
     ours, theirs = (_outcome(config, state, step, each) for each in ("cpu", device))
     differences: dict[str, dict[str, float]] = {
         kind: {name: _difference(values, theirs[kind][name]) for name, values in ours[kind].items()} for kind in ours

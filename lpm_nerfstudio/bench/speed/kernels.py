@@ -25,7 +25,7 @@ _KERNELS = (
     (adam, "_update"),
 )
 # Vector operations in the innermost loops, counted from their source.
-_BLEND, _BLEND_BACKWARD, _LOSS = 29, 51, 186
+_BLEND, _BLEND_BACKWARD, _LOSS = 29, 51, 194
 _ROW, _GEOMETRY, _COLOURS = 64, 44, 192  # bytes of a splat, and of a Gaussian's two parts
 _HARMONICS = 180  # of the colours. The backward pass steps these.
 
