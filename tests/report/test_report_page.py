@@ -216,7 +216,8 @@ def test_the_slider_goes_from_photograph_to_render_and_the_map_shows_their_diffe
     assert psnr(right, rendered) > psnr(right, photograph) + 3
     assert [each.input_value() for each in view.locator("input").all()] == ["100"] * 5
     stated = float(figure.locator("figcaption").inner_text().split(" dB")[0].split()[-1])
-    assert peak_signal_noise_ratio(photograph, rendered, data_range=255) == pytest.approx(stated, abs=0.3)
+    lost_to_jpeg = stated - peak_signal_noise_ratio(photograph, rendered, data_range=255)  # about 0.3 dB
+    assert -0.1 < lost_to_jpeg < 0.6
     errors, brightness = np.abs(rendered - photograph).mean(-1), source(figure.locator(".errors")).mean(-1)
     assert np.corrcoef(errors.clip(max=51).ravel(), brightness.ravel())[0, 1] > 0.9
 
