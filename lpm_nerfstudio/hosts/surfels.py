@@ -43,10 +43,18 @@ class SurfelHost(Host):
         _flattened(params["scales"])
 
     def draw(
-        self, gaussians: Gaussians, *camera: Any, antialiased: bool = False, stride: int = 1, **options: Any
+        self,
+        gaussians: Gaussians,
+        *camera: Any,
+        antialiased: bool = False,
+        stride: int = 1,
+        least_weight: float = 0.0,
+        **options: Any,
     ) -> Rendering:
-        """gsplat fixes the low-pass of surfels, whatever `antialiased` and `stride` say."""
-        options.pop("least_weight", None)  # It needs a falloff that is Gaussian on screen.
+        """gsplat fixes the low-pass of surfels, whatever `antialiased` and `stride` say.
+
+        `least_weight` is ignored too: it needs a falloff that is Gaussian on screen.
+        """
         return rasterise_surfels(gaussians, *camera, **options)
 
     def needs_depth(self, step: int) -> bool:

@@ -219,8 +219,11 @@ def _blend_tile(
     sort_by_depth(entries, count, spare)
     corner = _open_tile(tile, settings, len(images.planes), state, pixels)
     ids, reached, faintest = stack_indices(LANES), stack_vectors(1), stack_vectors(1)
-    kept, unfinished = 0, _unfinished_blocks(state, settings, faintest)
+    kept = 0
     for next_entry in range(0, count, LANES):
+        unfinished = _unfinished_blocks(state, settings, faintest)
+        if not unfinished:
+            break
         for lane in range(LANES):
             ids[lane] = splat_index(entries[min(next_entry + lane, count - 1)])
         reached[0], first = _blocks_reached(splats, ids, corner, as_floats(faintest)), kept
@@ -230,9 +233,6 @@ def _blend_tile(
             kept += blocks[kept] != 0
         for entry in range(first, kept):
             blend_splat(settings, row(splats, splat_index(entries[entry])), np.int64(blocks[entry]), state)
-        unfinished = _unfinished_blocks(state, settings, faintest)
-        if not unfinished:
-            break
     tiles.used[tile] = kept
     _write_pixels(state, pixels, settings, images)
 
