@@ -111,14 +111,12 @@ def _costs(own: Thumbnail, neighbours: list[Thumbnail], nearness: Tensor, radius
         view = other.view
         projection = view.intrinsics @ view.world_to_camera[:3]
         projection[:2] = projection[:2] * (2 / view.sizes[:, None]) - projection[2]  # to -1..1
-        far, shift = (
-            torch.einsum("ij,jhw->ihw", projection[:, :3], rays),
-            projection[:, :3] @ own.view.centres + projection[:, 3],
-        )
-        x, y, z = (torch.addcmul(far[axis], nearness, shift[axis]) for axis in range(3))
-        z.clamp_(min=1e-6)
-        unseen = x.div_(z).abs().maximum(y.div_(z).abs()).gt_(1)
-        grid = torch.stack([x, y], dim=-1).flatten(0, 1)[None]
+        far = torch.einsum("ij,jhw->ihw", projection[:, :3], rays)[:, None]
+        shift = projection[:, :3] @ own.view.centres + projection[:, 3]
+        projected = far + nearness * shift[:, None, None, None]
+        x, y = places = projected[:2].div_(projected[2].clamp_(min=1e-6))
+        unseen = x.abs().maximum(y.abs()).gt_(1)
+        grid = places.flatten(1, 2).permute(1, 2, 0)[None]
         sampled = functional.grid_sample(other.features[None], grid, padding_mode="border", align_corners=False)
         difference = sampled.view(2, *x.shape).sub_(features[:, None]).abs_()
         cost = (difference[0] + difference[1]).clamp_(max=_WORST_COST)
