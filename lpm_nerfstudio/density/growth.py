@@ -21,6 +21,7 @@ from lpm_nerfstudio.density.visibility import sort_by_position
 from lpm_nerfstudio.errors import is_out_of_memory
 from lpm_nerfstudio.hosts.host import Params
 from lpm_nerfstudio.machine import total_memory
+from lpm_nerfstudio.render.scratch import release_scratch
 from lpm_nerfstudio.schedule import free_space_steps, scaled
 from lpm_nerfstudio.views import Views
 
@@ -123,6 +124,7 @@ class GrowthRule(Strategy):
             self._within_memory(self.add_statistics, population, info)
             population.state["steps_gathered"] = population.state.get("steps_gathered", 0) + 1
         if self.refines_at(step):
+            release_scratch()
             self._within_memory(self._grow_and_cull, population, step)
 
     def run_lpm(self, population: Population, step: int) -> None:
@@ -153,6 +155,7 @@ class GrowthRule(Strategy):
             self._within_memory(remove_non_finite, population)
         self._within_memory(self._perturb, population, step)
         if self.UPDATES_VISIBLE_ONLY and (self.refines_at(step) or not population.state["is_sorted"]):
+            release_scratch()
             self._within_memory(sort_by_position, population)
 
     def refines_at(self, step: int) -> bool:

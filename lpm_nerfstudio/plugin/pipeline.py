@@ -22,6 +22,7 @@ from lpm_nerfstudio.plugin.model import LpmModel
 from lpm_nerfstudio.plugin.run_config import LpmPipelineConfig
 from lpm_nerfstudio.plugin.runs.checkpoints import GAUSSIANS
 from lpm_nerfstudio.plugin.stock_commands import adapt_stock_command
+from lpm_nerfstudio.render.scratch import release_scratch
 from lpm_nerfstudio.views import Views
 
 
@@ -110,6 +111,7 @@ class LpmPipeline(VanillaPipeline):
     def get_average_image_metrics(self, data_loader: Sequence, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Leaves out views that are wholly masked, as the floor of a panorama may be."""
         views = _UnmaskedViews(data_loader)
+        release_scratch()
         with self.model.drawing_every_view():
             return super().get_average_image_metrics(views, *args, **kwargs) if next(iter(views), None) else {}
 

@@ -39,6 +39,7 @@ from lpm_nerfstudio.plugin.runs.step import DivergenceCheck, Outcome
 from lpm_nerfstudio.plugin.runs.warm_start import warm_start
 from lpm_nerfstudio.plugin.viewer.outputs import LoggedPictures
 from lpm_nerfstudio.plugin.viewer.viewer import LpmViewer, start_viewer
+from lpm_nerfstudio.render.scratch import release_scratch
 from lpm_nerfstudio.render.threads import on_free_cores
 
 _PAUSE = 0.01
@@ -259,6 +260,7 @@ class LpmTrainer(Trainer):
     def save_checkpoint(self, step: int) -> None:
         with self.train_lock:
             if step != self._folder.saved_step:
+                release_scratch()
                 self._divergence.check_scene(step)
                 if self._deadline is not None:
                     self._folder.write_config()  # with the length that is now planned

@@ -1,6 +1,7 @@
 """The CPU rasteriser against gsplat's torch reference with dense blending, in double precision."""
 
 import dataclasses
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from render_scenes import BACKGROUND, random_scene
 
 from lpm_nerfstudio.render.rasterise import rasterise, rasterise_surfels
+from lpm_nerfstudio.render.scratch import borrow, release_scratch
 from lpm_nerfstudio.render.types import Gaussians
 from reference.dense import rasterise_densely
 
@@ -149,6 +151,24 @@ def test_the_number_of_threads_changes_no_bit():
         results.append([images, *(gradients[name] for name in vars(scene[0]))])
     torch.set_num_threads(usual)
     assert all(one.equal(two) for one, two in zip(*results, strict=True))
+
+
+def test_released_scratch_is_freed_but_not_while_a_frame_needs_it():
+    def draw_and_release(*arguments, **options):
+        rendering = rasterise(*arguments, **options)
+        release_scratch()
+        rasterise(*random_scene(3, 200, 40, 30), background=BACKGROUND, sh_degree=3)
+        return rendering
+
+    scene, options = random_scene(2, 200, 40, 30), {"sh_degree": 3, "with_depth": True}
+    released, kept = (
+        differentiate(each, scene, torch.float32, **options)[:2] for each in (draw_and_release, rasterise)
+    )
+    torch.testing.assert_close(released, kept, atol=0, rtol=0)
+    block = weakref.ref(borrow("splats", 1).base.base.obj)
+    assert block() is not None
+    release_scratch()
+    assert block() is None
 
 
 def test_wrong_shapes_are_refused_before_any_kernel_runs():

@@ -1,10 +1,8 @@
-"""How kernels are compiled, cached, spread over the cores and given memory."""
+"""How kernels are compiled, cached and spread over the cores."""
 
 import hashlib
-import math
 import shutil
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, singledispatch
@@ -15,7 +13,6 @@ import numba
 import numpy as np
 import torch
 from numba.extending import overload
-from numpy.typing import DTypeLike
 
 from lpm_nerfstudio.cache import cache_folder
 from lpm_nerfstudio.render.threads import kernel_threads
@@ -40,11 +37,6 @@ _ONLY_PRANGE = dict.fromkeys(
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 _VERSIONS_KEPT = 4
 _this_thread = threading.local()
-
-_CACHE_LINE = 128  # two, which processors fetch as a pair
-_SLACK = 1.25  # sizes vary from view to view, and pages that are never touched cost nothing
-
-_last_loans: dict[str, tuple[memoryview, Callable[[], np.ndarray | None]]] = {}
 
 
 @cache
@@ -97,28 +89,3 @@ def array(tensor: torch.Tensor) -> np.ndarray:
 def share(total: int, task: int, tasks: int) -> tuple[int, int]:
     """The range of `total` items that one of `tasks` equal tasks takes."""
     return total * task // tasks, total * (task + 1) // tasks
-
-
-def _aligned_block(size: int) -> memoryview:
-    block = np.empty(size + _CACHE_LINE, np.uint8)
-    return block[-block.ctypes.data % _CACHE_LINE :].data
-
-
-def borrow(purpose: str, *shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
-    """An uninitialised array that starts on a cache line. Its memory is lent again once nothing refers to it.
-
-    The system hands out large blocks as unmapped pages, and faulting them in can take longer than filling them.
-    """
-    count, size = math.prod(shape), np.dtype(dtype).itemsize
-    block, last_loan = _last_loans.pop(purpose, (None, lambda: None))  # popped, so that no other thread takes it
-    if block is None or len(block) < count * size or last_loan() is not None:
-        block = _aligned_block(int(count * size * _SLACK))
-    loan = np.frombuffer(block, dtype, count)  # NumPy makes this, not the block, the base of every view of it
-    _last_loans[purpose] = block, weakref.ref(loan)
-    return loan.reshape(shape)
-
-
-def borrow_zeros(purpose: str, *shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
-    loan = borrow(purpose, *shape, dtype=dtype)
-    loan.fill(0)
-    return loan

@@ -10,10 +10,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from lpm_nerfstudio.render.cpu.jit import Context, array, borrow, inline, kernel, routine, share, use_threads
+from lpm_nerfstudio.render.cpu.jit import Context, array, inline, kernel, routine, share, use_threads
 from lpm_nerfstudio.render.cpu.memory import Pointer, as_floats, load, row, stack_vectors, store, take_ticket
 from lpm_nerfstudio.render.cpu.simd import LANES, Lanes, broadcast, clamp, lane_numbers, where
 from lpm_nerfstudio.render.loss import LARGE_ERROR, SIGMA, WINDOW, loss_shares
+from lpm_nerfstudio.render.scratch import borrow
 
 _BELL = np.exp(-0.5 * ((np.arange(WINDOW) - WINDOW // 2) / SIGMA) ** 2)
 _TAPS = np.tile(_BELL / _BELL.sum(), 2).astype(np.float32)  # twice over, so that a slice is the window rotated

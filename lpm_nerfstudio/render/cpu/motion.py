@@ -7,8 +7,9 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from lpm_nerfstudio.render.cpu.jit import Context, array, borrow, inline, kernel, share, use_threads
+from lpm_nerfstudio.render.cpu.jit import Context, array, inline, kernel, share, use_threads
 from lpm_nerfstudio.render.cpu.memory import row
+from lpm_nerfstudio.render.scratch import borrow
 
 Arrays = tuple[np.ndarray, ...]
 _WIDTHS = 3, 4, 9, 4, 1  # of means, quats, motions, spins and ages

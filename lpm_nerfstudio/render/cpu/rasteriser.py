@@ -18,8 +18,9 @@ from lpm_nerfstudio.render.cpu import (  # noqa: F401  They register their parts
     surfel_blending,
     surfel_projection,
 )
-from lpm_nerfstudio.render.cpu.jit import Context, array, borrow, borrow_zeros, use_threads
+from lpm_nerfstudio.render.cpu.jit import Context, array, use_threads
 from lpm_nerfstudio.render.cpu.layout import Images, Parameters, Settings, Sums, SurfelSettings, Tiles
+from lpm_nerfstudio.render.scratch import borrow, borrow_zeros
 from lpm_nerfstudio.render.types import Gaussians, Info, Rendering, Request, Surface
 
 _NO_IMAGE, _NO_PLANES = np.empty((0, 1), np.float32), np.empty((0, 0, 1), np.float32)
