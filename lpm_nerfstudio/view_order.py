@@ -5,7 +5,6 @@ Adam averages over its last few steps. In a shuffled order those often show one 
 
 import math
 from collections.abc import Iterator
-from itertools import count
 
 import numpy as np
 import torch
@@ -23,7 +22,8 @@ def spread_passes(views: Views, seed: int) -> Iterator[list[int]]:
     if views.times is not None:
         features.append(4 * views.times[:, None])  # as long as the scene is wide, and longer
     tour = KDTree(torch.cat(features, dim=-1).cpu(), leafsize=1).indices
-    start = np.random.default_rng(seed).random()
-    for first in count(0, len(tour)):
-        places = (start + _GOLDEN * np.arange(first, first + len(tour))) % 1
+    random, strides = np.random.default_rng(seed), _GOLDEN * np.arange(len(tour))
+    while True:
+        # Each pass starts afresh, or what recurs every so many steps could keep meeting the same views.
+        places = (random.random() + strides) % 1
         yield tour[places.argsort().argsort()].tolist()

@@ -1,6 +1,6 @@
 """Which view, which pixels and which Gaussians a step takes."""
 
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 import torch
@@ -38,9 +38,19 @@ def test_any_few_views_in_a_row_surround_the_scene_whatever_the_order_of_the_fil
     degrees = torch.arange(0, 360, 3)[torch.randperm(120, generator=torch.Generator().manual_seed(0))]
     passes = list(islice(spread_passes(cameras(degrees.tolist()), seed=3), 3))
     assert all(sorted(each) == list(range(120)) for each in passes)
-    quarters = degrees[torch.tensor(passes).flatten()] // 90
-    assert all(len(window.unique()) == 4 for window in quarters.unfold(0, 10, 1))  # A shuffle misses one in a fifth.
+    quarters = degrees[torch.tensor(passes)] // 90
+    windows = quarters.unfold(1, 10, 1).flatten(0, 1)
+    assert all(len(window.unique()) == 4 for window in windows)  # A shuffle misses one in a fifth.
     assert passes[0] != passes[1] and passes[0] != next(spread_passes(cameras(degrees.tolist()), seed=4))
+
+
+@pytest.mark.parametrize(("count", "interval"), [(93, 233), (122, 305), (187, 466), (100, 377)])
+def test_the_views_before_rounds_cover_the_capture_at_any_interval(count, interval):
+    """Strides of the golden ratio come back to nearly the same place after each of these intervals."""
+    views = cameras(torch.linspace(0, 90, count).tolist())
+    order = torch.tensor(list(islice(chain.from_iterable(spread_passes(views, seed=42)), 30 * interval)))
+    seen = order.view(30, interval)[:, -4:].unique()
+    assert torch.cat([torch.tensor([0]), seen, torch.tensor([count])]).diff().max() < count / 10
 
 
 def test_the_views_of_one_still_camera_are_spread_in_time():
