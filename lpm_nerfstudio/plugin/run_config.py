@@ -80,6 +80,8 @@ class _TrainerState(_Unstored):
     origin = None
     """The run to continue."""
     has_automatic_timestamp = _is_resolved = False
+    longest_run_follows_capture = False
+    """Whether a timed run was given no length, so that it may take all the steps that its capture needs."""
     started_at = 0.0
     """When the command started, as `time.time` counts."""
     _folder = None
@@ -166,7 +168,7 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
     load_dir: Path | None = None
     """A run to resume with its own settings, or a Splatfacto run to continue: its folder or its checkpoints'."""
     longest_run: tyro.conf.Suppress[int | None] = None
-    """The given max-num-iterations of a timed run, whose own is replaced by the length that fits."""
+    """The most steps that a timed run may take. Its max-num-iterations is replaced by the length that fits."""
     settings_version: tyro.conf.Suppress[int] = SETTINGS_VERSION
     """Tells `migrate` which release wrote the settings."""
 
@@ -271,10 +273,12 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
         """Matching comes before any step can be timed, and takes time in proportion to the length that is planned."""
         from lpm_nerfstudio.plugin.runs.forecast import first_guess
 
-        origin, steps_done = self.origin, 0
+        origin, steps_done, planned = self.origin, 0, 0
         if origin and origin.checkpoint and not (origin.is_splatfacto or self.pipeline.datamanager.extension):
             steps_done, minutes = origin.checkpoint["step"] + 1, minutes - origin.checkpoint["train_seconds"] / 60
-        self.longest_run = self.max_num_iterations or schedule.FULL_RUN
+            planned = (earlier.longest_run or earlier.length) if (earlier := origin.settings) else 0
+        self.longest_run_follows_capture = self.max_num_iterations is None
+        self.longest_run = self.max_num_iterations or max(schedule.FULL_RUN, planned)
         self.fit_schedules(min(steps_done + first_guess(minutes), self.longest_run))
 
     def fit_schedules(self, run_length: int) -> None:

@@ -98,6 +98,10 @@ class LpmTrainer(Trainer):
         datamanager, model = self.pipeline.datamanager, self.pipeline.model
         if follows_capture:
             config.fit_schedules(self._default_length())
+            views = len(datamanager.train_dataset)
+            print(f"Planning {config.length:,} steps for {views:,} views. Change that with --max-num-iterations.")
+        elif config.longest_run and config.longest_run_follows_capture:
+            config.longest_run = max(config.longest_run, self._default_length())
         if origin and checkpoint:
             if config.pipeline.datamanager.extension is None:
                 origin.require_steps_left(config.length)
@@ -119,9 +123,7 @@ class LpmTrainer(Trainer):
 
     def _default_length(self) -> int:
         views = self.pipeline.training_views()
-        length = schedule.default_length(len(views), views.mean_pixels) // self.ranks.count
-        print(f"Planning {length:,} steps for {len(views):,} views. Change that with --max-num-iterations.")
-        return length
+        return schedule.default_length(len(views), views.mean_pixels) // self.ranks.count
 
     def _continue(self, origin: Origin, checkpoint: Checkpoint) -> None:
         model = self.pipeline.model

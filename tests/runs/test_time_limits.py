@@ -11,6 +11,7 @@ import pytest
 import run_faults as faults
 from run_commands import folder_of, latest, metrics_of, resume, run, summary_of
 
+from lpm_nerfstudio import schedule
 from lpm_nerfstudio.density import lpm
 from lpm_nerfstudio.plugin import run_config
 from lpm_nerfstudio.plugin.model import LpmModel
@@ -93,3 +94,21 @@ def test_a_limit_that_is_given_on_resuming_also_bounds_the_matching(copied, tmp_
 def test_a_timed_run_keeps_between_the_shortest_run_and_its_given_length(capture, tmp_path, minutes, steps):
     train(capture, tmp_path, "--max-minutes", minutes, "--max-num-iterations", 30).succeeded()
     assert summary_of(folder_of(tmp_path))["steps"] == steps
+
+
+def shorten_the_full_run(default_length):
+    schedule.FULL_RUN, schedule.default_length = 10, lambda views, pixels: default_length
+
+
+def test_a_timed_run_of_a_long_capture_may_take_all_the_steps_that_it_needs(capture, tmp_path):
+    train(capture, tmp_path, "--max-minutes", 1000, before=partial(shorten_the_full_run, 25)).succeeded()
+    assert summary_of(folder_of(tmp_path))["steps"] == 25
+
+
+def test_a_run_that_is_past_the_full_length_can_be_resumed_with_a_time_limit(capture, tmp_path):
+    stop = faults.at_step(12, faults.receive, signal.SIGTERM)
+    assert train(capture, tmp_path, "--max-num-iterations", 25, before=stop).status == 143
+    shorten = partial(shorten_the_full_run, 10)
+    resume(folder_of(tmp_path), "--max-minutes", 1000, cwd=tmp_path, before=shorten).succeeded()
+    (branch,) = tmp_path.glob("outputs/scene/*/*")
+    assert summary_of(branch)["steps"] == 25
