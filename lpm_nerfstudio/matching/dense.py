@@ -19,6 +19,7 @@ from lpm_nerfstudio.views import Matches, Views
 
 _NEIGHBOURS = 4
 _WITNESSES = 10  # other depth maps that each is checked against
+_LEAST_SPACING = 2**0.5 * LEAST_PARALLAX  # between places, in depths: both ends of a line of sight move
 _MATCHES_READ = 100  # of each view, on average, for its neighbours and its range of depth
 _MATCH_STRIDE = 4  # pixels of a depth map
 _SEED_DENSITY, _BLANK_SHARE, _USUAL_CONTRAST = 0.1, 0.15, 0.015
@@ -59,7 +60,7 @@ def match_densely(
     typical = torch.stack([nearness[view].median() for view in matched])
     centres, directions = views.centres[matched], views.rotations[matched, 2]
     places = torch.cat([centres, centres + 2 * directions / typical[:, None]], dim=-1).cpu()
-    chosen = _spread_out(places, most_views)
+    chosen = _spread_out(places, typical.cpu(), most_views)
 
     @lru_cache(64)
     def small(view: int) -> Thumbnail:
@@ -80,10 +81,15 @@ def match_densely(
     return [matches for matches, _ in parts], _without_duplicates(surface)
 
 
-def _spread_out(places: Float[Tensor, "views 6"], count: int) -> list[int]:
-    """Farthest-point sampling. The result is in the capture's order, in which neighbours come together."""
+def _spread_out(places: Float[Tensor, "views 6"], nearness: Float[Tensor, " views"], count: int) -> list[int]:
+    """Farthest-point sampling. The result is in the capture's order, in which neighbours come together.
+
+    It stops short of views that are all but the same, or each map's witnesses would have no parallax to confirm it.
+    """
     chosen, distances = set(), torch.full((len(places),), torch.inf)
-    for _ in range(min(max(count, 2), len(places))):
+    for number in range(min(max(count, 2), len(places))):
+        if number > _WITNESSES and (distances * nearness).max() < _LEAST_SPACING:
+            break
         chosen.add(index := int(distances.argmax()))
         distances = distances.minimum((places - places[index]).norm(dim=-1))
         distances[index] = -1
