@@ -87,6 +87,15 @@ def test_masked_pixels_make_no_error():
     assert not errors_in_a_square(mask).wrong.any()
 
 
+def test_a_mask_does_not_change_the_size_of_the_errors_that_it_keeps():
+    view, photograph = cameras()[0], torch.full((SIDE, SIDE, 3), 0.5)
+    rendered, mask = photograph.clone(), torch.zeros(SIDE, SIDE, 1)
+    rendered[:4, :4], rendered[:4, 4:8], mask[:32, :32] = 0.52, 0.48, 1
+    for each in None, mask:
+        found = error_map(0, view.world_to_camera, view.intrinsics, rendered, photograph, each, quantile=0.6, share=0.5)
+        assert found["magnitudes"][0, :2].tolist() == pytest.approx([0.04, 0.04], rel=1e-3)
+
+
 def test_anchors_accept_the_true_depth_and_pull_a_wrong_one_back():
     views = cameras()
     anchors, true = Anchors.of(matches_of(views), views), draw(painted_wall(), views[1], with_depth=True)
