@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 
 from lpm_nerfstudio.views import Views
 
-_GOLDEN = (math.sqrt(5) - 1) / 2
+GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def spread_passes(views: Views, seed: int) -> Iterator[list[int]]:
@@ -22,7 +22,7 @@ def spread_passes(views: Views, seed: int) -> Iterator[list[int]]:
     if views.times is not None:
         features.append(4 * views.times[:, None])  # as long as the scene is wide, and longer
     tour = KDTree(torch.cat(features, dim=-1).cpu(), leafsize=1).indices
-    random, strides = np.random.default_rng(seed), _GOLDEN * np.arange(len(tour))
+    random, strides = np.random.default_rng(seed), GOLDEN * np.arange(len(tour))
     while True:
         # Each pass starts afresh, or what recurs every so many steps could keep meeting the same views.
         places = (random.random() + strides) % 1

@@ -42,9 +42,9 @@ class RoundContext:
     densify: Callable[[Population, Marked], Offspring]
     room: int
     """How many more Gaussians the budget allows."""
-    interval: int
-    """The steps between rounds."""
-    step: int
+    views_between_rounds: int
+    """How many all the ranks draw."""
+    views_so_far: int
     dome: Dome | None = None
     """Its Gaussians are not pruned, though the training views may show nothing of them."""
 
@@ -124,10 +124,10 @@ class Lpm:
         if maps and not self.is_paused:
             zones = find_zones(ErrorMaps.stack(maps), self.matches, self.views)
             # Until every view has been drawn, nobody knows which Gaussians are needed.
-            config = self.config if rule.step >= len(self.views) else replace(self.config, prune=False)
+            config = self.config if rule.views_so_far >= len(self.views) else replace(self.config, prune=False)
             self.last_round = repair(population, zones, config, rule, self.host)
             state["last_round"] = self.last_round.counts
-            forget_contributions(state, passes=rule.interval / len(self.views))
+            forget_contributions(state, passes=rule.views_between_rounds / len(self.views))
 
     def _is_wanted(self, view_id: int, steps_to_round: int) -> bool:
         """Only some views of a long recording are matched, so a round has to look further back for them."""

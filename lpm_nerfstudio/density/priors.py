@@ -8,20 +8,24 @@ from torch import Tensor
 
 from lpm_nerfstudio.density.operations import colour_features
 from lpm_nerfstudio.hosts.host import Params
+from lpm_nerfstudio.view_order import GOLDEN
 
-_CHECKED = 4096
+_CHECKED, _CAMERAS_IN_A_TURN = 4096, 8
 
 
 @torch.no_grad()
 def limit_angular_size(params: Params, cameras: Float[Tensor, "views 3"], most: float, turn: int = 0) -> None:
-    """Shrinks Gaussians to `most` times their distance from the nearest camera: the largest, and the rest in turn.
+    """Shrinks Gaussians to `most` times their distance from the nearest camera.
 
     Projection is linearised about a Gaussian's centre. A larger one that lies beside a new viewpoint, out of its sight,
     is smeared over the whole picture as haze.
+
+    A turn checks only the largest, and those that look largest from a few cameras, which change from turn to turn.
     """
-    scales, turns = params["scales"], len(params["scales"]) // _CHECKED + 1
-    largest = scales.amax(-1).topk(min(_CHECKED, len(scales)), sorted=False).indices
-    for chosen in largest, slice(turn % turns, None, turns):
+    scales, stride = params["scales"], math.ceil(len(cameras) / _CAMERAS_IN_A_TURN)
+    sizes, few = scales.amax(-1), cameras[int(turn * GOLDEN % 1 * stride) :: stride]
+    for scores in sizes, sizes - torch.cdist(few, params["means"]).amin(0).log():
+        chosen = scores.topk(min(_CHECKED, len(scales)), sorted=False).indices
         distances = torch.cdist(params["means"][chosen], cameras).amin(1, keepdim=True)
         scales[chosen] = scales[chosen].minimum(distances.clamp(min=1e-6).log() + math.log(most))
 

@@ -31,6 +31,7 @@ class SampledStrategy(GrowthRule):
         return super().defaults(run_length) | own | {"growth_share": cls.growth_share}
 
     def use_views(self, views: Views, ranks: int = 1) -> None:
+        super().use_views(views, ranks)
         self._steps_per_pass = len(views) / ranks
 
     def initialize_state(self, scene_scale: float = 1.0) -> State:

@@ -30,6 +30,7 @@ class ThresholdStrategy(GrowthRule, DefaultStrategy):
 
     def use_views(self, views: Views, ranks: int = 1) -> None:
         """After a reset Splatfacto waits until it has seen every view, which with thousands would be for ever."""
+        super().use_views(views, ranks)
         self._count_reset_in_steps()
         one_pass = math.ceil(len(views) / ranks) + self.refine_every
         self.pause_refine_after_reset = min(one_pass, self.reset_every // 2, self.refine_stop_iter // 2)

@@ -34,17 +34,19 @@ _VIEWS_AT_ONCE = 16
 _GAMMA = 2.2
 
 
-def survey_steps(run_length: int, views: int, share_in_view: float = 1.0, is_troubled: bool = False) -> set[int]:
+def survey_steps(
+    run_length: int, views: int, share_in_view: float = 1.0, is_troubled: bool = False, ranks: int = 1
+) -> set[int]:
     """A survey draws every view, so a run has as many as it can afford: none if it does not see each view twice.
 
     Photographs that the first finds troubled are always worth a second.
 
     It waits until each place, which that share of the views see, has been trained, or it would blame the views.
     """
-    if views < 2 or run_length < max(2 * views, _SHORTEST_RUN):
+    if views < 2 or run_length < max(2 * views / ranks, _SHORTEST_RUN):
         return set()
     count = max(1 + is_troubled, run_length // (_STEPS_PER_COMPARISON * views))
-    earliest = _VISITS_BEFORE_SURVEY / max(share_in_view, 1 / views)
+    earliest = _VISITS_BEFORE_SURVEY / max(share_in_view, 1 / views) / ranks
     steps = {round(max(share * run_length, earliest)) for share in _SURVEYS[:count]}
     return steps if earliest <= max(_SURVEYS) * run_length else set()
 

@@ -40,7 +40,8 @@ def planned_surveys(pipeline: "LpmPipeline", run_length: int) -> set[int]:
     model = pipeline.model
     if not model.corrections.needs_surveys:
         return set()
-    return survey_steps(run_length, model.num_train_data, model.share_in_view, model.corrections.is_troubled)
+    capture = model.num_train_data, model.share_in_view, model.corrections.is_troubled
+    return survey_steps(run_length, *capture, model.views_per_step)
 
 
 @torch.no_grad()

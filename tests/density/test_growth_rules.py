@@ -87,6 +87,26 @@ def test_limiting_angular_size_clears_the_haze_of_a_gaussian_beside_the_camera()
     assert draw(beside, view).alpha.max() < 0.01
 
 
+def test_small_gaussians_beside_the_cameras_are_limited_in_a_large_scene_with_a_large_background():
+    torch.manual_seed(0)
+    centres = cameras(torch.linspace(-60, 60, 200).tolist()).centres
+    beside = blobs(centres + 0.02 * torch.randn(200, 3), [0.05] * 3, torch.ones(200, 3))
+    background = blobs(torch.randn(5000, 3) + torch.tensor([0, 0, 100]), [1.0] * 3, torch.ones(5000, 3))
+    scene = joined(blobs(0.3 * torch.randn(100_000, 3), [0.01] * 3, torch.ones(100_000, 3)), background, beside)
+    for turn in range(3):
+        limit_angular_size(scene, centres, 0.3, turn)
+    distances = (scene["means"][-200:, None] - centres).norm(dim=-1).amin(1)
+    assert (scene["scales"][-200:, 0].exp() < 0.31 * distances + 1e-3).all()
+    assert scene["scales"][:-200].unique().exp().tolist() == pytest.approx([0.01, 1])
+
+
+@pytest.mark.parametrize(("ranks", "prunes"), [(1, False), (2, True)])
+def test_rounds_prune_once_the_ranks_have_drawn_every_view_between_them(ranks, prunes):
+    training = Training(painted_wall(), SampledStrategy, refine_every=4, lpm={"redundant_share": 0.9})
+    training.strategy.use_views(training.views, ranks)
+    assert bool(training.run(4).state["last_round"]["pruned"]) == prunes
+
+
 def numbered(count):
     """Every value that belongs to Gaussian i is i + 1."""
     training = Training({name: values[:count] for name, values in painted_wall().items()}, refine_every=99).run(1)

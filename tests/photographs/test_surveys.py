@@ -177,6 +177,11 @@ def test_a_street_is_not_surveyed_before_its_places_have_been_trained():
     assert not survey_steps(9000, 3000, share_in_view=0.001)
 
 
+def test_a_run_that_is_shared_between_ranks_is_surveyed_as_early_in_its_views():
+    alone, shared = (survey_steps(100_000 // ranks, 5000, 0.001, ranks=ranks) for ranks in (1, 16))
+    assert 16 * min(shared) == pytest.approx(min(alone), abs=16)
+
+
 def test_the_terminal_names_the_worst_photographs_first():
     findings = [Finding(), Finding(stops=-0.8), Finding(left_out=0.2, blur=9)]
     assert describe(["a", "b", "c"], findings).splitlines()[1:] == [
