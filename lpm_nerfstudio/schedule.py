@@ -10,6 +10,7 @@ STRIDE = 2
 _VIEWS_OF_ONE_PLACE, _HIGHEST_RATE = 100, 2.25
 _SHORTEST_DEFAULT, _SIDE_PER_VISIT, _FEWEST_VISITS, _MOST_VISITS = 1_500, 4, 20, 150
 _RATE_WARMUP, _SUBSAMPLED_AFTER_GROWTH = 1_000, 450
+_SMALLEST_SUBSAMPLED = 128  # pixels along the shorter side
 _DROPOUT_RAMP, _ENOUGH_VIEWS = 0.5, 32
 _EARLIEST_LAST_RESET = 400
 _ANNEALED_SHARE, _LAST_RATE = 0.4, 0.05
@@ -42,6 +43,10 @@ def milestones(run_length: int) -> dict[str, int]:
         # Until a scene has nearly settled, a step gains about as much from a quarter of the pixels.
         "stop_subsampling_at": min(scaled(24_000, run_length), run_length // 2 + _SUBSAMPLED_AFTER_GROWTH),
     }
+
+
+def is_worth_subsampling(width: int, height: int) -> bool:
+    return min(width, height) >= _SMALLEST_SUBSAMPLED
 
 
 def free_space_steps(count: int, last: int) -> list[int]:

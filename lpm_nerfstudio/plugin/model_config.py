@@ -45,7 +45,6 @@ _RULE_SETTINGS = {
 }
 """Splatfacto's flags, and the growth rules' names for them, which are gsplat's."""
 _SHORTEST_INTERVAL = 10
-_SMALLEST_SUBSAMPLED = 128  # pixels along the shorter side
 
 
 @dataclass
@@ -143,7 +142,7 @@ class LpmModelConfig(SplatfactoModelConfig):
     def stride_at(self, step: int, pinhole: "Pinhole") -> int:
         """Samples of a photograph cost as little as its half size, and keep all its detail."""
         is_due = self.num_downscales and self.downscale_at(step) == 1 and step < (self.stop_subsampling_at or 0)
-        return schedule.STRIDE if is_due and min(pinhole.width, pinhole.height) >= _SMALLEST_SUBSAMPLED else 1
+        return schedule.STRIDE if is_due and schedule.is_worth_subsampling(pinhole.width, pinhole.height) else 1
 
     def rule_settings(self) -> dict[str, Any]:
         given = {setting: getattr(self, flag) for flag, setting in _RULE_SETTINGS.items()}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -68,7 +69,7 @@ class PosedImages:
     def pinhole(self, index: int) -> Pinhole:
         return Pinhole.of_view(self.views[index], self.background.device)
 
-    def draw_from(self, gaussians: Gaussians, pinhole: Pinhole, *, with_depth: bool = False) -> Rendering:
+    def draw_from(self, gaussians: Gaussians, pinhole: Pinhole, **options: Any) -> Rendering:
         return self.rasterise(
             gaussians,
             pinhole.world_to_camera,
@@ -79,7 +80,7 @@ class PosedImages:
             background=self.background,
             sh_degree=gaussians.sh_degree,
             antialiased=self.antialiased,
-            with_depth=with_depth,
+            **options,
         )
 
     def photograph(self, index: int) -> tuple[Image, Float[Tensor, "height width 1"]]:

@@ -5,7 +5,6 @@ own way (2DGS, Mip-Splatting).
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,13 +21,18 @@ from lpm_nerfstudio.plugin.scores import psnr
 from lpm_nerfstudio.plugin.stored_run import StoredRun
 from lpm_nerfstudio.render.adam import FusedAdam
 from lpm_nerfstudio.render.loss import Image, photometric_loss
+from lpm_nerfstudio.render.rasterise import rasterise
 from lpm_nerfstudio.render.types import Gaussians
+from lpm_nerfstudio.schedule import is_worth_subsampling
+from lpm_nerfstudio.view_order import spread_passes
 
 FAINTEST_DRAWN = 1 / 255
 
-_RATES = {"means": 1.6e-4, "quats": 5e-3, "scales": 2e-2, "opacities": 5e-2, "base_colours": 1e-2, "harmonics": 1e-3}
+_RATES = {"means": 4e-4, "quats": 5e-3, "scales": 2e-2, "opacities": 5e-2, "base_colours": 1e-2, "harmonics": 1e-3}
+_BETAS = 0.8, 0.99
 _LAST_RATE = 0.05
 """As a share of the first."""
+_SUBSAMPLED_SHARE = 0.8
 _SHARE_OF_RUN, _FEWEST_STEPS, _MOST_STEPS = 1 / 3, 500, 5000
 _WHITE = math.sqrt(math.pi)
 """As a coefficient. Training may make a Gaussian brighter, which web viewers do not draw."""
@@ -58,22 +62,29 @@ class Objective:
         images = _cameras(run).sample(_MOST_RENDERED_VIEWS).of(gaussians)
         return Objective(run, images.as_viewer(antialiased))
 
-    def compared(self, rendered: Image, index: int) -> tuple[Image, Image]:
-        """A rendering and what it should be, both black where they do not count."""
-        pixels, mask = self.images.read(index)
-        target, kept = pixels.to(rendered.device) / 255, None if mask is None else mask[..., None].to(rendered)
+    def compared(self, rendered: Image, index: int, pixels: tuple[slice, ...] = ()) -> tuple[Image, Image]:
+        """A rendering of some pixels and what it should be, both black where they do not count."""
+        image, mask = self.images.read(index)
+        target = image[pixels].to(rendered.device) / 255
+        kept = None if mask is None else mask[pixels][..., None].to(rendered)
         if self.are_photographs:
             rendered = self.run.through_bilateral_grid(rendered, index)
             rendered, target, kept = self.run.model.corrections.correct(index, rendered, target, kept)
         target = self.images.over_background(target)
         return (rendered, target) if kept is None else (rendered * kept, target * kept)
 
-    def loss(self, gaussians: Gaussians, index: int, random: torch.Generator) -> Tensor:
-        images, config = self.images, self.run.model.config
+    def loss(self, gaussians: Gaussians, index: int, random: torch.Generator, turn: int | None = None) -> Tensor:
+        """Given a `turn`, the view is subsampled as in training, unless a host draws it or it is to be blurred."""
+        images, model, pinhole = self.images, self.run.model, self.images.pinhole(index)
+        config, is_blurred = model.config, self.are_photographs and model.corrections.is_blurred(index)
+        must_be_whole = is_blurred or images.rasterise is not rasterise
         if config.background_color == "random" or not self.are_photographs:
             images = replace(images, background=torch.rand(3, generator=random).to(images.background))
-        rendered, target = replace(self, images=images).compared(images.draw(gaussians, index).colour, index)
-        return photometric_loss(rendered, target, config.ssim_lambda)
+        if turn is not None and is_worth_subsampling(pinhole.width, pinhole.height) and not must_be_whole:
+            pinhole = pinhole.subsampled(turn)
+        rendered = images.draw_from(gaussians, pinhole, least_weight=config.least_weight).colour
+        pair = replace(self, images=images).compared(rendered, index, pinhole.pixels)
+        return photometric_loss(*pair, config.ssim_lambda, config.large_error_weight)
 
 
 def _cameras(run: StoredRun) -> PosedImages:
@@ -120,11 +131,14 @@ class Refit:
     def __init__(self, gaussians: Gaussians, objective: Objective, max_scale: float = math.inf) -> None:
         raw = vars(gaussians) | {"scales": gaussians.log_scales, "opacities": gaussians.opacity_logits}
         params: dict = {name: torch.nn.Parameter(values.detach().clone()) for name, values in raw.items()}
-        optimizers: dict = {name: FusedAdam([values], _RATES[name], eps=1e-15) for name, values in params.items()}
+        optimizers: dict = {
+            name: FusedAdam([values], _RATES[name], 1e-15, betas=_BETAS) for name, values in params.items()
+        }
         self._population, self._max_scale = Population(params, optimizers, {}), max_scale
         self._objective, self._random = objective, torch.Generator().manual_seed(0)
         self._rates = _RATES | {"means": _RATES["means"] * objective.run.model.scene_depth}
-        self._views = self._shuffled_views()
+        passes = enumerate(spread_passes(objective.images.views, seed=0))
+        self._visits = ((visit, view) for visit, views in passes for view in views)
         self._clear_near_plane()
 
     @property
@@ -137,7 +151,9 @@ class Refit:
 
     def step(self, progress: float) -> None:
         """`progress` goes from 0 to 1. The rates hold for the first half, and then fall."""
-        self._objective.loss(self._activated(), next(self._views), self._random).backward()
+        visit, view = next(self._visits)
+        turn = view + visit if progress < _SUBSAMPLED_SHARE else None
+        self._objective.loss(self._activated(), view, self._random, turn).backward()
         self._hold_unseen_sky()
         for name, optimizer in self._population.optimizers.items():
             optimizer.param_groups[0]["lr"] = self._rates[name] * _LAST_RATE ** max(0, 2 * progress - 1)
@@ -165,7 +181,3 @@ class Refit:
     def _activated(self) -> Gaussians:
         raw = Gaussians(**self._population.params)
         return replace(raw, scales=raw.scales.exp(), opacities=raw.opacities.sigmoid())
-
-    def _shuffled_views(self) -> Iterator[int]:
-        while True:
-            yield from torch.randperm(len(self._objective.images), generator=self._random).tolist()

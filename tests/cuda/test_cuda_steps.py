@@ -33,7 +33,7 @@ def trainer_of(packed_scene, gpu, tmp_path):
         config.max_num_iterations = RUN
         vars(config.pipeline.model).update(settings)
         torch.manual_seed(0)
-        stack.enter_context(patch("lpm_nerfstudio.plugin.model_config._SMALLEST_SUBSAMPLED", 0))
+        stack.enter_context(patch("lpm_nerfstudio.schedule._SMALLEST_SUBSAMPLED", 0))
         stack.enter_context(packed(packed_scene, with_times=method.endswith("spacetime")))
         trainer = config.setup()
         trainer.setup()
