@@ -39,13 +39,14 @@ def survey_steps(
 ) -> set[int]:
     """A survey draws every view, so a run has as many as it can afford: none if it does not see each view twice.
 
-    Photographs that the first finds troubled are always worth a second.
+    Photographs that the first finds troubled are worth a second, unless the run is short for being shared between
+    ranks: each of those draws every view for itself.
 
     It waits until each place, which that share of the views see, has been trained, or it would blame the views.
     """
     if views < 2 or run_length < max(2 * views / ranks, _SHORTEST_RUN):
         return set()
-    count = max(1 + is_troubled, run_length // (_STEPS_PER_COMPARISON * views))
+    count = max(1 + (is_troubled and run_length >= 2 * views), run_length // (_STEPS_PER_COMPARISON * views))
     earliest = _VISITS_BEFORE_SURVEY / max(share_in_view, 1 / views) / ranks
     steps = {round(max(share * run_length, earliest)) for share in _SURVEYS[:count]}
     return steps if earliest <= max(_SURVEYS) * run_length else set()

@@ -66,7 +66,7 @@ RANGES = {name: allowed for allowed, names in _RANGES.items() for name in names.
 
 _RATES = ("lr", "lr_final", "noise_lr")
 _WITHOUT_EFFECT = re.compile(
-    r"_target|settings_version|longest_run|method_name|prompt|load_scheduler|mixed_precision|use_grad_scaler|"
+    r"_target|settings_version|longest_run\w*|method_name|prompt|load_scheduler|mixed_precision|use_grad_scaler|"
     r"gradient_accumulation|num_rays_per_chunk|relative_log_filename|_on_gpu|eval_num_|eval_image_indices|"
     r"cache_images_type|max_thread_workers|collider|loss_coefficients|n_split_samples|camera_optimizer\.(optimizer|scheduler)|"
     r"dataloader_num_workers|prefetch_factor|cache_compressed_images|mcmc_(opacity|scale)_reg"

@@ -80,8 +80,6 @@ class _TrainerState(_Unstored):
     origin = None
     """The run to continue."""
     has_automatic_timestamp = _is_resolved = False
-    longest_run_follows_capture = False
-    """Whether a timed run was given no length, so that it may take all the steps that its capture needs."""
     started_at = 0.0
     """When the command started, as `time.time` counts."""
     _folder = None
@@ -169,6 +167,8 @@ class LpmTrainerConfig(_TrainerState, TrainerConfig):
     """A run to resume with its own settings, or a Splatfacto run to continue: its folder or its checkpoints'."""
     longest_run: tyro.conf.Suppress[int | None] = None
     """The most steps that a timed run may take. Its max-num-iterations is replaced by the length that fits."""
+    longest_run_follows_capture: tyro.conf.Suppress[bool] = False
+    """Whether a timed run was given no length, so that it may take all the steps that its capture needs."""
     settings_version: tyro.conf.Suppress[int] = SETTINGS_VERSION
     """Tells `migrate` which release wrote the settings."""
 

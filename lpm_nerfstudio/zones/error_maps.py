@@ -66,7 +66,7 @@ def error_map(
     patch = max(_SMALLEST_PATCH, -(-max(errors.shape) // GRID))
     magnitudes = functional.avg_pool2d(errors[None], patch, ceil_mode=True)[0] / 3
     if mask is not None:
-        magnitudes *= mask.mean()  # The brightness that errors are shares of was averaged with the masked pixels.
+        magnitudes *= mask.float().mean()  # The images' mean brightness counted the masked pixels as black.
         errors = errors.masked_fill(mask[..., 0] < 1, torch.nan)
     stride = max(1, round((errors.numel() / _SAMPLES) ** 0.5))
     flagged = errors > errors[::stride, ::stride].nanquantile(quantile)

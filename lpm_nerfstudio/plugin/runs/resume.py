@@ -39,6 +39,7 @@ def inherit_settings(config: LpmTrainerConfig, origin: Origin) -> None:
         if (merged.max_num_iterations, merged.max_minutes) != (earlier.max_num_iterations, earlier.max_minutes):
             unfitted.max_num_iterations = defaults.max_num_iterations
             unfitted.max_minutes = unfitted.longest_run = None
+            unfitted.longest_run_follows_capture = False
         merged = _merged(config, defaults, unfitted, typed_flags())
     # This may be another machine.
     devices = merged if config.machine.device_type == earlier.machine.device_type else config
