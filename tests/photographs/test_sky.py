@@ -108,7 +108,7 @@ def test_the_sky_is_far_away_and_the_wall_keeps_its_depth(trained):
     depths = stored.pipeline.render_training_view(4)["depth"][..., 0].numpy() / scale
     assert np.quantile(depths[binary_erosion(truth, iterations=6)], 0.05) > 20 * DISTANCE
     images = stored.training.as_viewer(antialiased=False)
-    near = stored.gaussians[stored.gaussians.means.norm(dim=-1) < 31 * DISTANCE * scale]
+    near = stored.gaussians[~stored.dome.contains(stored.gaussians.means)]
     alone = images.draw(near, 4, with_depth=True).depth[..., 0].numpy() / scale
     assert np.median(depths[~truth]) == pytest.approx(np.median(alone[~truth]), rel=0.01)
 
