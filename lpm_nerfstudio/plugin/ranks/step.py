@@ -115,5 +115,6 @@ class SharedStepper(Stepper):
         theirs = [each for maps in by_rank for each in maps]
         if ranks.is_first:
             maps = own + mapped_tensors(theirs, lambda values: values.to(self._model.device))
-            by_view = {each["view_id"]: each for each in maps}
-            state["error_maps"] = list(by_view.values())[-self._model.config.lpm.views_per_round :]
+            last_of_view = {each["view_id"]: place for place, each in enumerate(maps)}
+            latest = [maps[place] for place in sorted(last_of_view.values())]
+            state["error_maps"] = latest[-self._model.config.lpm.views_per_round :]
