@@ -52,7 +52,7 @@ class GrowthRule(Strategy):
     max_gaussians: int | None = None
     lpm: Lpm | None = None
     dome: Dome | None = None
-    _ranks: int = field(default=1, init=False)
+    views_per_step: int = field(default=1, init=False)
 
     RESOLUTION_STEPS: ClassVar[int] = 3_000
     """How long a run of 30,000 steps stays at each reduced resolution."""
@@ -68,7 +68,7 @@ class GrowthRule(Strategy):
 
     def use_views(self, views: Views, ranks: int = 1) -> None:
         """Fits the rule to the training cameras, of which each step draws `ranks`."""
-        self._ranks = ranks
+        self.views_per_step = ranks
 
     def default_budget(self, views: Views, share_in_view: float) -> int:
         """The most that their device can hold and the views' pixels justify, if that share of them see a place."""
@@ -132,7 +132,7 @@ class GrowthRule(Strategy):
     def run_lpm(self, population: Population, step: int) -> None:
         """A round follows each refinement, so what it fades has until the next cull to recover."""
         if self.lpm is not None and self.refines_at(step):
-            drawn = self.refine_every * self._ranks, step * self._ranks
+            drawn = self.refine_every * self.views_per_step, step * self.views_per_step
             rule = RoundContext(self.grow_grad2d, self._densify_in_zones, self.room(population), *drawn, self.dome)
             self._within_memory(self.lpm.run_round, population, rule)
 

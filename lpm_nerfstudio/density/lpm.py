@@ -24,7 +24,7 @@ from lpm_nerfstudio.matching.match import merged
 from lpm_nerfstudio.matching.points import matched_points
 from lpm_nerfstudio.views import Matches, Views
 from lpm_nerfstudio.zones.anchors import Anchors
-from lpm_nerfstudio.zones.error_maps import ErrorMaps, error_map
+from lpm_nerfstudio.zones.error_maps import ErrorMaps, error_map, latest_of_each_view
 from lpm_nerfstudio.zones.membership import Membership, locate
 from lpm_nerfstudio.zones.zones import Zones, find_zones
 
@@ -114,8 +114,7 @@ class Lpm:
         """Keeps a view's error map if the next round will want it."""
         if self._is_wanted(view_id, steps_to_round):
             latest = error_map(view_id, *picture, **self.config.error_limits)
-            others = [other for other in state["error_maps"] if other["view_id"] != view_id]
-            state["error_maps"] = [*others, latest][-self.config.views_per_round :]
+            state["error_maps"] = latest_of_each_view([*state["error_maps"], latest], self.config.views_per_round)
 
     def run_round(self, population: Population, rule: RoundContext) -> None:
         """Finds the zones of the errors seen since the last round, and repairs them."""

@@ -41,7 +41,7 @@ def planned_surveys(pipeline: "LpmPipeline", run_length: int) -> set[int]:
     if not model.corrections.needs_surveys:
         return set()
     capture = model.num_train_data, model.share_in_view, model.corrections.is_troubled
-    return survey_steps(run_length, *capture, model.views_per_step)
+    return survey_steps(run_length, *capture, model.strategy.views_per_step)
 
 
 @torch.no_grad()

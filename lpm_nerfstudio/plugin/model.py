@@ -67,7 +67,7 @@ class LpmModel(SplatfactoModel):
             self.bil_grids = BilateralGrid(self.num_train_data, *config.grid_shape)
         is_random = config.background_color == "random"
         self.background_color = torch.tensor(_VIEWER_BACKGROUND) if is_random else get_color(config.background_color)
-        self.step, self.views_per_step, self.crop_box, self._pyramid = 0, 1, None, Pyramid()
+        self.step, self.crop_box, self._pyramid = 0, None, Pyramid()
         self.scene_depth = 1.0
         """How far away the views see the scene."""
         self.share_in_view = 1.0
@@ -136,7 +136,6 @@ class LpmModel(SplatfactoModel):
 
     def follow_schedules(self, ranks: int = 1) -> None:
         """For when the config has been fitted to another length during the run."""
-        self.views_per_step = ranks
         vars(self.strategy).update(self.config.rule_settings())
         self.strategy.use_views(self.host.views, ranks)
 
@@ -202,7 +201,7 @@ class LpmModel(SplatfactoModel):
     @property
     def _visits(self) -> float:
         """To each training view, so far."""
-        return self.step * self.views_per_step / self.num_train_data
+        return self.step * self.strategy.views_per_step / self.num_train_data
 
     @property
     def _hides_sky(self) -> bool:

@@ -37,6 +37,12 @@ class ErrorMaps:
         return ErrorMaps(fields["view_id"], views, fields["wrong"], fields["colours"], fields["magnitudes"])
 
 
+def latest_of_each_view(maps: list[dict[str, Any]], most: int) -> list[dict[str, Any]]:
+    """The last map of each of the views that were drawn last, in their order."""
+    places = {each["view_id"]: place for place, each in enumerate(maps)}
+    return [maps[place] for place in sorted(places.values())[-most:]]
+
+
 def pixel_errors(
     rendered: Float[Tensor, "height width 3"], photograph: Float[Tensor, "height width 3"]
 ) -> Float[Tensor, "height width"]:

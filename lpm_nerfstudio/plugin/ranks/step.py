@@ -13,6 +13,7 @@ from lpm_nerfstudio.plugin.ranks.group import Group
 from lpm_nerfstudio.plugin.ranks.replica import Replica
 from lpm_nerfstudio.plugin.runs.files import mapped_tensors
 from lpm_nerfstudio.plugin.runs.step import Outcome, Stepper, if_memory_allows
+from lpm_nerfstudio.zones.error_maps import latest_of_each_view
 
 _MAXIMA = ("radii",)
 _FROM_SHARED_GRADIENTS = ("saliency", "visits")
@@ -115,6 +116,4 @@ class SharedStepper(Stepper):
         theirs = [each for maps in by_rank for each in maps]
         if ranks.is_first:
             maps = own + mapped_tensors(theirs, lambda values: values.to(self._model.device))
-            last_of_view = {each["view_id"]: place for place, each in enumerate(maps)}
-            latest = [maps[place] for place in sorted(last_of_view.values())]
-            state["error_maps"] = latest[-self._model.config.lpm.views_per_round :]
+            state["error_maps"] = latest_of_each_view(maps, self._model.config.lpm.views_per_round)
